@@ -1,0 +1,258 @@
+// Converts arguments, keeps borrowed arrays alive and releases the GIL.
+// fast_trainer/_native.pyi describes the result.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include "common/cpu.h"
+#include "loading/batch_queue.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ft {
+namespace {
+
+template <class T>
+using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using AnyVector = nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Ids = Vector<const int64_t>;
+
+template <class Array>
+void check_aligned(const Array& array) {
+  if (array.size() > 0 && reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() != 0) {
+    reject("An array is not aligned to its item size; copy it first.");
+  }
+}
+
+template <class T>
+std::span<T> span_of(const Vector<T>& array) {
+  check_aligned(array);
+  return {array.data(), array.size()};
+}
+
+std::vector<int64_t> copy_of(const Ids& array) {
+  const auto values = span_of(array);
+  return {values.begin(), values.end()};
+}
+
+template <class T>
+nb::ndarray<nb::numpy, T> to_numpy(const Buffer& buffer) {
+  nb::capsule owner(new Buffer(buffer), [](void* held) noexcept { delete static_cast<Buffer*>(held); });
+  return {buffer.as<T>(), {buffer.bytes / sizeof(T)}, owner};
+}
+
+nb::object bytes_or_none(const std::optional<Buffer>& buffer) {
+  if (!buffer) return nb::none();
+  return to_numpy<uint8_t>(*buffer).cast();
+}
+
+struct HeldGraph {
+  HeldGraph(Ids indptr_array, AnyVector indices_array) : indptr(indptr_array), indices(indices_array) {
+    const bool wide = indices.dtype() == nb::dtype<int64_t>();
+    if (!wide && indices.dtype() != nb::dtype<int32_t>()) reject("indices must be int32 or int64.");
+    if (indptr.size() == 0) reject("indptr must have one entry more than there are nodes.");
+    check_aligned(indices);
+    view = {span_of(indptr).data(), indices.data(), wide, static_cast<int64_t>(indptr.size()) - 1,
+            static_cast<int64_t>(indices.size())};
+  }
+  Ids indptr;
+  AnyVector indices;
+  Graph view;
+};
+
+struct HeldTable {
+  HeldTable(ByteRows array, Widening widening)
+      : rows(array),
+        view{reinterpret_cast<const std::byte*>(rows.data()), static_cast<int64_t>(rows.shape(0)),
+             static_cast<int64_t>(rows.shape(1)), widening} {
+    if (widening != Widening::kNone && view.row_bytes % 2 != 0) reject("16-bit rows need an even size.");
+  }
+  ByteRows rows;
+  Table view;
+};
+
+std::optional<Table> view_of(const std::optional<HeldTable>& table) {
+  return table ? std::optional(table->view) : std::nullopt;
+}
+
+struct HeldMaker {
+  HeldMaker(HeldGraph held_graph, std::optional<HeldTable> held_features, std::optional<HeldTable> held_labels,
+            bool mark_seeds, size_t num_hops, size_t max_idle_buffers)
+      : graph(held_graph),
+        features(held_features),
+        labels(held_labels),
+        maker(graph.view, {view_of(features), view_of(labels), mark_seeds}, num_hops, max_idle_buffers) {}
+  HeldGraph graph;
+  std::optional<HeldTable> features, labels;
+  BatchMaker maker;
+};
+
+// A forked child inherits the queue but not its threads, so it must neither
+// wait for them nor join them.
+class HeldQueue {
+ public:
+  HeldQueue(std::shared_ptr<HeldMaker> maker, size_t num_threads, size_t capacity)
+      : maker_(std::move(maker)), queue_(std::make_unique<BatchQueue>(maker_->maker, num_threads, capacity)) {}
+  HeldQueue(const HeldQueue&) = delete;
+  ~HeldQueue() {
+    if (forked()) static_cast<void>(queue_.release());
+  }
+
+  void submit(Job job) { own_queue().submit(std::move(job)); }
+
+  PreparedBatch take() {
+    BatchQueue& queue = own_queue();
+    while (true) {
+      {
+        nb::gil_scoped_release unlocked;
+        if (auto batch = queue.take(std::chrono::milliseconds(50))) return std::move(*batch);
+      }
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    }
+  }
+
+  void close() {
+    if (forked()) return;
+    nb::gil_scoped_release unlocked;
+    queue_->close();
+  }
+
+ private:
+  bool forked() const { return getpid() != owner_; }
+  BatchQueue& own_queue() {
+    if (forked()) reject("A pass over a loader cannot go on in a forked process; start a new pass there.");
+    return *queue_;
+  }
+
+  const pid_t owner_ = getpid();
+  std::shared_ptr<HeldMaker> maker_;
+  std::unique_ptr<BatchQueue> queue_;
+};
+
+// Python holds this and the threads hold the inner pointer, which they can drop without the GIL.
+struct HeldRecording {
+  std::shared_ptr<Recording> recording = std::make_shared<Recording>();
+};
+
+std::vector<std::shared_ptr<Allocation>> pinnable_allocations(const PreparedBatch& batch) {
+  std::vector<std::shared_ptr<Allocation>> found;
+  const auto add = [&](const std::optional<Buffer>& buffer) {
+    if (buffer && (*buffer->loan)->owns_pages()) found.push_back(*buffer->loan);
+  };
+  add(batch.features);
+  add(batch.labels);
+  add(batch.sample.nodes);
+  for (const SampledHop& hop : batch.sample.hops) {
+    add(hop.indptr);
+    add(hop.indices);
+  }
+  return found;
+}
+
+void translate_bad_input(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const BadInput& error) {
+    const nb::object type = nb::module_::import_("fast_trainer.core._errors").attr("InputError");
+    PyErr_SetString(type.ptr(), error.what());
+  }
+}
+
+void bind_sampling(nb::module_& m) {
+  m.def("derive", &derive, "key"_a, "coordinate"_a);
+  m.def(
+      "shuffle",
+      [](Vector<int64_t> values, uint64_t key) {
+        const auto span = span_of(values);
+        nb::gil_scoped_release unlocked;
+        shuffle(span.data(), std::ssize(span), key);
+      },
+      "values"_a.noconvert(), "key"_a);
+
+  nb::class_<Hop>(m, "Hop").def(nb::init<int64_t, bool, uint64_t>(), "fanout"_a, "replace"_a, "key"_a);
+
+  nb::class_<HeldGraph>(m, "Graph")
+      .def(nb::init<Ids, AnyVector>(), "indptr"_a.noconvert(), "indices"_a.noconvert())
+      .def(
+          "drawn_edges",
+          [](const HeldGraph& graph, Ids nodes, Hop hop) {
+            Buffer edges;
+            {
+              nb::gil_scoped_release unlocked;
+              edges = drawn_edges(graph.view, span_of(nodes), hop);
+            }
+            return to_numpy<int64_t>(edges);
+          },
+          "nodes"_a.noconvert(), "hop"_a);
+}
+
+void bind_batches(nb::module_& m) {
+  nb::class_<Allocation>(m, "Allocation")
+      .def_prop_ro("address", [](const Allocation& a) { return reinterpret_cast<uintptr_t>(a.data()); })
+      .def_prop_ro("size", &Allocation::size)
+      .def_prop_ro("retired", [](const Allocation& a) { return a.retired.load(); });
+
+  nb::class_<PreparedBatch>(m, "PreparedBatch")
+      .def("nodes", [](const PreparedBatch& batch) { return to_numpy<int64_t>(batch.sample.nodes); })
+      .def("hops",
+           [](const PreparedBatch& batch) {
+             nb::list hops;
+             for (const SampledHop& hop : batch.sample.hops) {
+               hops.append(
+                   nb::make_tuple(to_numpy<int64_t>(hop.indptr), to_numpy<int64_t>(hop.indices), hop.num_sources));
+             }
+             return hops;
+           })
+      .def("features", [](const PreparedBatch& batch) { return bytes_or_none(batch.features); })
+      .def("labels", [](const PreparedBatch& batch) { return bytes_or_none(batch.labels); })
+      .def("allocations", &pinnable_allocations)
+      .def_ro("sample_seconds", &PreparedBatch::sample_seconds)
+      .def_ro("gather_seconds", &PreparedBatch::gather_seconds);
+}
+
+void bind_loading(nb::module_& m) {
+  nb::enum_<Widening>(m, "Widening")
+      .value("none", Widening::kNone)
+      .value("float16", Widening::kFloat16)
+      .value("bfloat16", Widening::kBfloat16);
+  nb::class_<HeldTable>(m, "Table").def(nb::init<ByteRows, Widening>(), "rows"_a.noconvert(), "widening"_a);
+  nb::class_<HeldRecording>(m, "Recording").def(nb::init<>());
+
+  nb::class_<HeldMaker>(m, "BatchMaker")
+      .def(nb::init<HeldGraph, std::optional<HeldTable>, std::optional<HeldTable>, bool, size_t, size_t>(), "graph"_a,
+           "features"_a.none(), "labels"_a.none(), "mark_seeds"_a, "num_hops"_a, "max_idle_buffers"_a);
+
+  nb::class_<HeldQueue>(m, "BatchQueue")
+      .def(nb::init<std::shared_ptr<HeldMaker>, size_t, size_t>(), "maker"_a, "num_threads"_a, "capacity"_a)
+      .def(
+          "submit",
+          [](HeldQueue& queue, Ids seeds, std::optional<Ids> groups, Ids examples, std::vector<Hop> hops,
+             HeldRecording* held) {
+            queue.submit({copy_of(seeds), groups ? copy_of(*groups) : std::vector<int64_t>(), copy_of(examples),
+                          std::move(hops), held ? held->recording : nullptr});
+          },
+          "seeds"_a.noconvert(), "groups"_a.noconvert().none(), "examples"_a.noconvert(), "hops"_a,
+          "recording"_a.none())
+      .def("take", &HeldQueue::take)
+      .def("close", &HeldQueue::close);
+}
+
+}  // namespace
+}  // namespace ft
+
+NB_MODULE(_native, m) {
+  // A batch that a script still holds at exit is no leak.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(ft::translate_bad_input);
+  m.def("use_avx2", &ft::use_avx2);
+  m.def("force_portable", &ft::force_portable, "forced"_a);
+  ft::bind_sampling(m);
+  ft::bind_batches(m);
+  ft::bind_loading(m);
+}

@@ -1,0 +1,115 @@
+#include "features/gather.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "common/cpu.h"
+
+#if FT_X86
+#include <immintrin.h>
+#endif
+
+namespace ft {
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kBytesAhead = 2048;
+constexpr int64_t kRowsBetweenStopChecks = 4096;
+
+float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+float from_float16(uint16_t bits) {
+  const uint32_t sign = uint32_t{bits & 0x8000u} << 16, magnitude = bits & 0x7FFFu;
+  if (magnitude >= 0x7C00u) return std::bit_cast<float>(sign | 0x7F800000u | (magnitude << 13));
+  if (magnitude >= 0x0400u) return std::bit_cast<float>(sign | ((magnitude << 13) + (112u << 23)));
+  return std::bit_cast<float>(sign | std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f));
+}
+
+void copy_row(const std::byte* from, std::byte* to, int64_t bytes) { std::memcpy(to, from, bytes); }
+
+template <float (*convert)(uint16_t)>
+void widen_row(const std::byte* from, std::byte* to, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 2) {
+    uint16_t stored;
+    std::memcpy(&stored, from + at, sizeof stored);
+    const float value = convert(stored);
+    std::memcpy(to + 2 * at, &value, sizeof value);
+  }
+}
+
+#if FT_X86
+// These need 32 bytes a row or more: the last step overlaps the one before it.
+FT_TARGET_AVX2 inline void copy_row_avx2(const std::byte* from, std::byte* to, int64_t bytes) {
+  for (int64_t next = 0; next < bytes; next += 32) {
+    const int64_t at = std::min(next, bytes - 32);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at),
+                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+  }
+}
+
+template <Widening widening>
+FT_TARGET_AVX2 inline void widen_row_avx2(const std::byte* from, std::byte* to, int64_t bytes) {
+  for (int64_t next = 0; next < bytes; next += 16) {
+    const int64_t at = std::min(next, bytes - 16);
+    const __m128i stored = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at));
+    const __m256 values = widening == Widening::kFloat16
+                              ? _mm256_cvtph_ps(stored)
+                              : _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(stored), 16));
+    _mm256_storeu_ps(reinterpret_cast<float*>(to + 2 * at), values);
+  }
+}
+#endif
+
+template <void (*write_row)(const std::byte*, std::byte*, int64_t)>
+void gather_with(const Table table, std::span<const int64_t> rows, std::byte* out, int64_t out_stride,
+                 const StopFlag& stop) {
+  const int64_t count = std::ssize(rows), bytes = table.row_bytes;
+  const int64_t rows_ahead = std::clamp<int64_t>(kBytesAhead / bytes, 1, 32);
+  const int64_t prefetched_bytes = std::min(bytes, kBytesAhead);
+  const auto row_at = [&](int64_t i) {
+    const int64_t row = rows[i];
+    if (row < 0 || row >= table.num_rows) reject("Row ", row, " is not in a table of ", table.num_rows, " rows.");
+    return table.data + row * bytes;
+  };
+  for (int64_t i = 0; i < count; ++i) {
+    if (i % kRowsBetweenStopChecks == 0) stop.check();
+    if (i + rows_ahead < count) {
+      const std::byte* const later = row_at(i + rows_ahead);
+      for (int64_t at = 0; at < prefetched_bytes; at += kCacheLine) prefetch(later + at);
+      prefetch(later + prefetched_bytes - 1);
+    }
+    write_row(row_at(i), out + i * out_stride, bytes);
+  }
+}
+
+}  // namespace
+
+void gather(const Table& table, std::span<const int64_t> rows, std::byte* out, int64_t out_stride,
+            const StopFlag& stop) {
+  if (table.row_bytes == 0) return;
+#if FT_X86
+  if (use_avx2() && table.row_bytes >= 32) {
+    return dispatch([&] {
+      switch (table.widening) {
+        case Widening::kNone:
+          return gather_with<copy_row_avx2>(table, rows, out, out_stride, stop);
+        case Widening::kFloat16:
+          return gather_with<widen_row_avx2<Widening::kFloat16>>(table, rows, out, out_stride, stop);
+        case Widening::kBfloat16:
+          return gather_with<widen_row_avx2<Widening::kBfloat16>>(table, rows, out, out_stride, stop);
+      }
+    });
+  }
+#endif
+  switch (table.widening) {
+    case Widening::kNone:
+      return gather_with<copy_row>(table, rows, out, out_stride, stop);
+    case Widening::kFloat16:
+      return gather_with<widen_row<from_float16>>(table, rows, out, out_stride, stop);
+    case Widening::kBfloat16:
+      return gather_with<widen_row<from_bfloat16>>(table, rows, out, out_stride, stop);
+  }
+}
+
+}  // namespace ft

@@ -1,0 +1,162 @@
+#include "sampling/relabel.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "common/cpu.h"
+#include "common/errors.h"
+
+namespace ft {
+namespace {
+
+// A bitmap with a running count for each word.
+struct RankedSet {
+  const uint64_t* bits;
+  const uint32_t* before;
+
+  bool contains(int64_t value) const { return (bits[value >> 6] >> (value & 63)) & 1; }
+  // How many members are smaller than `value`.
+  int64_t rank(int64_t value) const {
+    return before[value >> 6] + std::popcount(bits[value >> 6] & ((uint64_t{1} << (value & 63)) - 1));
+  }
+};
+
+template <class Visit>
+void for_each_bit(uint64_t bits, int64_t word, Visit visit) {
+  for (; bits; bits &= bits - 1) visit(word * 64 + std::countr_zero(bits));
+}
+
+// Last to first, so that the first position of a repeated seed is the one that stays.
+template <class Visit>
+void for_each_known(const int64_t* nodes, std::span<const Range> known, Visit visit) {
+  for (size_t r = known.size(); r-- > 0;) {
+    const Range range = known[r];
+    for (int64_t i = range.end; i-- > range.begin;) visit(nodes[i], i);
+  }
+}
+
+constexpr int64_t kEdgesPerBlock = 512;
+
+// Three short loops without branches keep more cache misses in flight than one long one.
+void place(std::span<int64_t> sources, const RankedSet marked, const RankedSet known_ranks,
+           const uint32_t* known_positions, int64_t first_new) {
+#pragma GCC unroll 4
+  for (int64_t& source : sources) source = marked.rank(source);
+  struct {
+    int64_t* source;
+    int64_t index;
+  } known_slots[kEdgesPerBlock];
+  int64_t num_known = 0;
+#pragma GCC unroll 4
+  for (int64_t& source : sources) {
+    const int64_t rank = source;
+    const bool is_known = known_ranks.contains(rank);
+    const int64_t known_below = known_ranks.rank(rank);
+    source = first_new + rank - known_below;
+    known_slots[num_known] = {&source, known_below};
+    num_known += is_known;
+  }
+  for (int64_t i = 0; i < num_known; ++i) *known_slots[i].source = known_positions[known_slots[i].index];
+}
+
+}  // namespace
+
+int64_t* NodeList::extend(int64_t count) {
+  const size_t used = buffer_.bytes, needed = used + count * sizeof(int64_t);
+  if (needed > buffer_.capacity()) {
+    Buffer larger = pool_.acquire(std::max(needed, used + used / 2));
+    std::memcpy(larger.as<void>(), buffer_.as<void>(), used);
+    buffer_ = std::move(larger);
+  }
+  buffer_.bytes = needed;
+  return buffer_.as<int64_t>() + used / sizeof(int64_t);
+}
+
+Relabeler::Relabeler(int64_t num_nodes)
+    : num_summary_words_(num_nodes / 4096 + 1),
+      memory_(num_summary_words_ * (65 * sizeof(uint64_t) + 64 * sizeof(uint32_t))),
+      marks_{static_cast<uint64_t*>(memory_.data()), static_cast<uint64_t*>(memory_.data()) + 64 * num_summary_words_},
+      marks_before_(reinterpret_cast<uint32_t*>(marks_.used_words + num_summary_words_)) {}
+
+bool Relabeler::expect_dense(int64_t num_marks) {
+  if (num_marks < 2 * 64 * num_summary_words_) return false;
+  std::fill_n(marks_.used_words, num_summary_words_, ~uint64_t{0});
+  return true;
+}
+
+// Also fills marks_before_ and used_groups_.
+inline int64_t Relabeler::count_marks() {
+  const Marks marks = marks_;
+  uint32_t* const before = marks_before_;
+  used_groups_.clear();
+  int64_t total = 0;
+  for (int64_t group = 0, end = num_summary_words_; group < end; ++group) {
+    if (marks.used_words[group] == 0) continue;
+    used_groups_.push_back(group);
+    for_each_bit(marks.used_words[group], group, [&](int64_t word) {
+      before[word] = static_cast<uint32_t>(total);
+      total += std::popcount(marks.bits[word]);
+    });
+  }
+  return total;
+}
+
+inline void Relabeler::drain_marks(int64_t* out) {
+  const Marks marks = marks_;
+  for (const int64_t group : used_groups_) {
+    for_each_bit(marks.used_words[group], group, [&](int64_t word) {
+      for_each_bit(marks.bits[word], word, [&](int64_t node) { *out++ = node; });
+      marks.bits[word] = 0;
+    });
+    marks.used_words[group] = 0;
+  }
+}
+
+// A source's rank among the marked nodes, less the known ones below it, is its
+// place among the new nodes. Only known nodes need a table.
+void Relabeler::relabel(NodeList& list, std::span<const Range> known, const int64_t* indptr, int64_t* sources) {
+  dispatch([&] {
+    const Marks marks = marks_;
+    const int64_t* const nodes = list.span().data();
+    const int64_t first_new = list.size();
+    for_each_known(nodes, known, [=](int64_t node, int64_t) { marks.add(node); });
+    const int64_t num_marked = count_marks();
+    if (first_new + num_marked >= UINT32_MAX) {
+      reject("A batch would hold over 4 billion nodes; lower the batch size or the fanouts.");
+    }
+    const RankedSet marked{marks.bits, marks_before_};
+
+    const int64_t num_words = num_marked / 64 + 1;
+    uint64_t* const known_bits = known_bits_.reserve(num_words);
+    uint32_t* const known_before = known_before_.reserve(num_words);
+    std::fill_n(known_bits, num_words, 0);
+    for_each_known(nodes, known, [=](int64_t node, int64_t) {
+      const int64_t rank = marked.rank(node);
+      known_bits[rank >> 6] |= uint64_t{1} << (rank & 63);
+    });
+    int64_t num_known = 0;
+    for (int64_t word = 0; word < num_words; ++word) {
+      known_before[word] = static_cast<uint32_t>(num_known);
+      num_known += std::popcount(known_bits[word]);
+    }
+    const RankedSet known_ranks{known_bits, known_before};
+    uint32_t* const known_positions = known_positions_.reserve(num_known + 1);
+    for_each_known(nodes, known, [=](int64_t node, int64_t position) {
+      known_positions[known_ranks.rank(marked.rank(node))] = static_cast<uint32_t>(position);
+    });
+
+    for (const Range range : known) {
+      for (int64_t begin = indptr[range.begin], end = indptr[range.end]; begin < end; begin += kEdgesPerBlock) {
+        place({sources + begin, sources + std::min(end, begin + kEdgesPerBlock)}, marked, known_ranks, known_positions,
+              first_new);
+      }
+    }
+
+    for_each_known(nodes, known,
+                   [=](int64_t node, int64_t) { marks.bits[node >> 6] &= ~(uint64_t{1} << (node & 63)); });
+    drain_marks(list.extend(num_marked - num_known));
+  });
+}
+
+}  // namespace ft

@@ -1,0 +1,168 @@
+// Drives the core without Python, for `make sanitize`: random work checked against
+// plain code, damaged graphs, and queues that are abandoned half-way.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <set>
+
+#include "common/cpu.h"
+#include "loading/batch_queue.h"
+
+#define CHECK(condition)                                                \
+  if (!(condition)) {                                                   \
+    std::fprintf(stderr, "line %d failed: %s\n", __LINE__, #condition); \
+    std::exit(1);                                                       \
+  }
+
+namespace ft {
+namespace {
+
+std::mt19937_64 generator(1);
+const StopFlag never;
+
+int64_t between(int64_t low, int64_t high) { return std::uniform_int_distribution(low, high)(generator); }
+
+struct RandomGraph {
+  explicit RandomGraph(int64_t num_nodes) {
+    for (int64_t node = 0; node < num_nodes; ++node) {
+      for (int64_t k = between(0, between(0, 20) ? 6 : 200); k > 0; --k) {
+        indices.push_back(static_cast<int32_t>(between(0, num_nodes - 1)));
+      }
+      indptr.push_back(std::ssize(indices));
+    }
+    indices.shrink_to_fit();
+    indptr.shrink_to_fit();
+  }
+  Graph view() const { return {indptr.data(), indices.data(), false, std::ssize(indptr) - 1, std::ssize(indices)}; }
+  std::vector<int64_t> indptr{0};
+  std::vector<int32_t> indices;
+};
+
+Job random_job(int64_t num_nodes, bool grouped) {
+  Job job;
+  for (int64_t k = between(0, 12); k > 0; --k) job.seeds.push_back(between(0, num_nodes - 1));
+  job.examples = job.seeds;
+  if (grouped) job.groups = {0, between(0, std::ssize(job.seeds)), std::ssize(job.seeds)};
+  const int64_t fanouts[] = {-1, 0, 1, 3, 10, 70};
+  for (int hop = 0; hop < 2; ++hop) job.hops.push_back({fanouts[between(0, 5)], between(0, 3) == 0, generator()});
+  return job;
+}
+
+void check_sample(const RandomGraph& graph, const Job& job, const Sample& sample) {
+  const auto nodes = sample.nodes.span<int64_t>();
+  CHECK(std::equal(job.seeds.begin(), job.seeds.end(), nodes.begin()));
+  size_t num_destinations = job.seeds.size();
+  for (size_t h = 0; h < job.hops.size(); ++h) {
+    const auto indptr = sample.hops[h].indptr.span<int64_t>(), indices = sample.hops[h].indices.span<int64_t>();
+    const Buffer drawn = drawn_edges(graph.view(), nodes.first(num_destinations), job.hops[h]);
+    const auto edges = drawn.span<int64_t>();
+    CHECK(indptr.size() == num_destinations + 1 && edges.size() == indices.size());
+    for (size_t i = 0; i < num_destinations; ++i) {
+      const auto [begin, degree] = graph.view().edges_of(nodes[i]);
+      std::set<int64_t> distinct;
+      for (int64_t e = indptr[i]; e < indptr[i + 1]; ++e) {
+        CHECK(begin <= edges[e] && edges[e] < begin + degree);
+        CHECK(indices[e] < sample.hops[h].num_sources && nodes[indices[e]] == graph.indices[edges[e]]);
+        distinct.insert(edges[e]);
+      }
+      CHECK(indptr[i + 1] - indptr[i] == draw_count(job.hops[h], degree));
+      CHECK(job.hops[h].replace || std::ssize(distinct) == indptr[i + 1] - indptr[i]);
+    }
+    num_destinations = sample.hops[h].num_sources;
+  }
+  CHECK(num_destinations == nodes.size());
+}
+
+void samples_follow_the_graph() {
+  for (const int64_t num_nodes : {1, 63, 64, 65, 4095, 4096, 4097, 9000}) {
+    const RandomGraph graph(num_nodes);
+    BatchMaker maker(graph.view(), {}, 2, 2);
+    for (int round = 0; round < 40; ++round) {
+      Job job = random_job(num_nodes, round % 2);
+      job.recording = std::make_shared<Recording>();
+      for (int pass = 0; pass < 2; ++pass) check_sample(graph, job, maker.make(job, never).sample);
+    }
+  }
+}
+
+void damage_is_refused_or_harmless() {
+  const int64_t wild[] = {-1, INT32_MIN, INT32_MAX, INT64_MIN, INT64_MAX, 50, 51, 1000};
+  int refused = 0;
+  for (int round = 0; round < 1500; ++round) {
+    RandomGraph graph(50);
+    Job job = random_job(50, true);
+    const int64_t value = wild[between(0, 7)];
+    if (round % 4 == 0) graph.indptr[between(0, 50)] = value;
+    if (round % 4 == 1) graph.indices[between(0, std::ssize(graph.indices) - 1)] = static_cast<int32_t>(value);
+    if (round % 4 == 2) job.seeds.push_back(value), ++job.groups.back();
+    if (round % 4 == 3) job.groups[between(0, 2)] = value;
+    try {
+      BatchMaker(graph.view(), {}, 2, 0).make(job, never);
+      CHECK(round % 4 < 2);
+    } catch (const BadInput&) {
+      ++refused;
+    }
+  }
+  CHECK(refused > 750);
+}
+
+void gathers_stay_inside_their_rows() {
+  for (int64_t width = 1; width <= 70; ++width) {
+    std::vector<uint16_t> stored(9 * width);
+    for (uint16_t& value : stored) value = static_cast<uint16_t>(between(0, 0x7BFF));
+    const std::vector<int64_t> rows{8, 0, 8, 3};
+    const auto* const data = reinterpret_cast<const std::byte*>(stored.data());
+    for (const Widening widening : {Widening::kNone, Widening::kFloat16, Widening::kBfloat16}) {
+      const Table table{data, 9, 2 * width, widening};
+      std::vector<std::byte> results[2];
+      for (const bool portable : {false, true}) {
+        force_portable(portable);
+        results[portable].resize(rows.size() * table.output_row_bytes());
+        gather(table, rows, results[portable].data(), table.output_row_bytes(), never);
+      }
+      CHECK(results[0] == results[1]);
+      CHECK(widening != Widening::kNone || std::memcmp(results[0].data(), &stored[8 * width], 2 * width) == 0);
+    }
+  }
+}
+
+void queues_keep_order_and_stop_anywhere() {
+  const RandomGraph graph(3000);
+  const std::vector<float> features(3000 * 9, 2.0f);
+  const Table table{reinterpret_cast<const std::byte*>(features.data()), 3000, 9 * sizeof(float)};
+  std::vector<std::pair<Job, PreparedBatch>> kept;
+  {
+    BatchMaker maker(graph.view(), {table, table, true}, 2, 3);
+    for (int round = 0; round < 40; ++round) {
+      BatchQueue queue(maker, between(1, 5), 6);
+      std::vector<Job> jobs;
+      while (jobs.size() < 6) queue.submit(jobs.emplace_back(random_job(3000, false)));
+      for (int64_t i = 0, count = between(0, 6); i < count; ++i) {
+        kept.emplace_back(jobs[i], queue.take(std::chrono::minutes(1)).value());
+      }
+    }
+  }
+  for (const auto& [job, batch] : kept) {
+    check_sample(graph, job, batch.sample);
+    const auto x = batch.features->span<float>();
+    CHECK(std::ranges::count(x, 1.0f) == std::ssize(job.seeds));
+    CHECK(std::ranges::count(x, 2.0f) == 9 * std::ssize(batch.sample.nodes.span<int64_t>()));
+  }
+}
+
+}  // namespace
+}  // namespace ft
+
+int main() {
+  for (const bool portable : {false, true}) {
+    ft::force_portable(portable);
+    ft::samples_follow_the_graph();
+  }
+  ft::force_portable(false);
+  ft::damage_is_refused_or_harmless();
+  ft::queues_keep_order_and_stop_anywhere();
+  ft::gathers_stay_inside_their_rows();
+  std::puts("The C++ core passed under the sanitizers.");
+}

@@ -1,0 +1,56 @@
+"""Fast, exact mini-batch training for graph neural networks.
+
+The public names are those in `__all__` and docs/api.md. They load on first use,
+so that importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fast_trainer.core._batch import Batch
+    from fast_trainer.core._errors import InputError, TrainingError
+    from fast_trainer.data._dataset import Dataset
+    from fast_trainer.loading._loader import Loader
+    from fast_trainer.models._registry import build_model, register_model
+    from fast_trainer.sampling._block import Block
+    from fast_trainer.training._config import TrainConfig
+    from fast_trainer.training._trainer import Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Block",
+    "Dataset",
+    "InputError",
+    "Loader",
+    "TrainConfig",
+    "Trainer",
+    "TrainingError",
+    "build_model",
+    "register_model",
+]
+
+_HOMES = {
+    "Batch": "core._batch",
+    "Block": "sampling._block",
+    "Dataset": "data._dataset",
+    "InputError": "core._errors",
+    "Loader": "loading._loader",
+    "TrainConfig": "training._config",
+    "Trainer": "training._trainer",
+    "TrainingError": "core._errors",
+    "build_model": "models._registry",
+    "register_model": "models._registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

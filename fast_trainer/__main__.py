@@ -1,0 +1,4 @@
+from fast_trainer.cli._main import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,133 @@
+"""Flags and config files, both derived from the fields of a config dataclass."""
+
+import argparse
+import dataclasses
+import difflib
+import re
+import types
+import typing
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fast_trainer.core._errors import InputError, first_line, shown
+from fast_trainer.core._files import check_version
+from fast_trainer.core._options import flag_name
+
+_CONFIG_VERSION = 1
+_LARGEST_CONFIG_BYTES = 1 << 20
+_WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later flag shares its start.
+        super().__init__(**options, allow_abbrev=False)
+        # Lets `--fanouts -1,-1` through as a value.
+        self._negative_number_matcher = re.compile(r"^-\.?\d")
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"fast-trainer: error: {message}; see `{self.prog} --help`.\n")
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    """The types of a union, with text last because everything reads as text."""
+    members = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
+    return sorted((member for member in members if member is not type(None)), key=lambda member: member is str)
+
+
+def _convert(kind: Any, written: str | list[str]) -> Any:
+    if typing.get_origin(kind) is Sequence:
+        items = written.split(",") if isinstance(written, str) else written
+        return tuple(_convert(typing.get_args(kind)[0], item.strip()) for item in items)
+    if not isinstance(written, str):
+        raise ValueError(written)
+    return _TRUTH[written.lower()] if kind is bool else kind(written)
+
+
+def _parse(annotation: Any, written: Any) -> Any:
+    for kind in _alternatives(annotation):
+        try:
+            return _convert(kind, written)
+        except (ValueError, KeyError, AttributeError):
+            continue
+    wanted = _WANTED.get(_alternatives(annotation)[0], "a list of numbers, such as 15,10,5")
+    raise argparse.ArgumentTypeError(f"{shown(written)} is not {wanted}")
+
+
+def add_flags(parser: argparse.ArgumentParser, config_class: Any) -> None:
+    """A flag that is not given stays out of the parsed arguments."""
+    for field in dataclasses.fields(config_class):
+        description, default, kind = field.metadata["help"], field.default, _alternatives(field.type)[0]
+        options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind is not bool:
+            metavar = {int: "N", float: "X", str: "NAME"}.get(kind, "N,N")
+            options = {"type": partial(_parse, field.type), "metavar": field.metadata["metavar"] or metavar}
+        if default is not None and default is not False:
+            written = ",".join(map(str, default)) if isinstance(default, tuple) else default
+            description += f" (default: {'on' if default is True else written})"
+        parser.add_argument(flag_name(field.name), default=argparse.SUPPRESS, help=description, **options)
+
+
+def given_flags(arguments: argparse.Namespace, config_class: Any) -> dict[str, Any]:
+    names = {field.name for field in dataclasses.fields(config_class)}
+    return {name: value for name, value in vars(arguments).items() if name in names}
+
+
+def read_config_file(path: Path, config_class: Any) -> dict[str, Any]:
+    """Reads YAML or JSON. Values are parsed as flags are, so `1e-3` is a number and `10,5` a list."""
+    fields = {field.name: field for field in dataclasses.fields(config_class)}
+    options: dict[str, Any] = {}
+    for key, written in _read_entries(path):
+        name = key.strip().lower().lstrip("-").replace("-", "_")
+        if name == "format_version":
+            check_version(path, int(str(written)) if str(written).isdecimal() else None, _CONFIG_VERSION)
+        elif name not in fields:
+            close = difflib.get_close_matches(name, fields, n=1)
+            cure = f"did you mean {close[0]}?" if close else "see --help for the options."
+            raise InputError(f"{path} has the unknown option {shown(key)}; {cure}")
+        elif name in options:
+            raise InputError(f"{path} gives {name} twice; keep one.")
+        elif written in ("", "null", "~"):
+            options[name] = fields[name].default
+        else:
+            try:
+                options[name] = _parse(fields[name].type, written)
+            except argparse.ArgumentTypeError as error:
+                raise InputError(f"{path}, option {name}: {error}.") from None
+    return options
+
+
+def _read_entries(path: Path) -> list[tuple[str, str | list[str]]]:
+    import yaml
+
+    with path.open("rb") as file:
+        content = file.read(_LARGEST_CONFIG_BYTES + 1)
+    if len(content) > _LARGEST_CONFIG_BYTES:
+        raise InputError(f"{path} is over 1 MB, too large for a config file.")
+    try:
+        # YAML forbids the tabs that JSON may be indented with.
+        root = yaml.compose(re.sub(rb"(?m)^\t+", b" ", content), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        raise InputError(
+            f"{place}: not YAML or JSON ({getattr(error, 'problem', None) or first_line(error)})."
+        ) from error
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must map options to values, one a line, such as `epochs: 10`.")
+
+    def scalar(node: Any) -> str:
+        if not isinstance(node, yaml.ScalarNode):
+            raise InputError(f"{path}, line {node.start_mark.line + 1}: options are not nested; give a plain value.")
+        return node.value
+
+    return [
+        (
+            scalar(key),
+            list(map(scalar, value.value)) if isinstance(value, yaml.SequenceNode) else scalar(value),
+        )
+        for key, value in (root.value if root else [])
+    ]

@@ -1,0 +1,36 @@
+"""Make a dataset folder from files, a public data set or a generator."""
+
+import argparse
+from pathlib import Path
+
+from fast_trainer.cli._flags import add_flags, given_flags
+from fast_trainer.cli._printing import dataset_rows, print_rows
+from fast_trainer.data.importers._config import ImportConfig
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="an OGB folder, ogb:ogbn-arxiv, pyg:Planetoid/Cora, or synthetic:tiny, arxiv or products",
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DATASET", help="the folder to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace a dataset that is already there")
+    add_flags(parser, ImportConfig)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = ImportConfig(**given_flags(arguments, ImportConfig))
+    from fast_trainer.data._dataset import Dataset
+    from fast_trainer.data._describe import describe
+    from fast_trainer.data.importers._sources import import_dataset
+
+    out = arguments.out.resolve()
+    notes = import_dataset(arguments.source, arguments.out, config, arguments.overwrite)
+    facts = describe(Dataset.open(out))
+    if facts["num_nodes_without_in_edges"] > facts["num_isolated_nodes"]:
+        notes.append(
+            f"{facts['num_nodes_without_in_edges']:,} nodes have no in-edges, so they see no neighbours; "
+            "if the edges have no direction, import with --undirected"
+        )
+    print_rows([("dataset", str(arguments.out)), *dataset_rows(facts), *(("note", note) for note in notes)])

@@ -1,0 +1,59 @@
+"""Nothing here or in a command's `add_arguments` may import torch or numpy: `--help` must be instant."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import fast_trainer
+from fast_trainer.cli import _import, _info, _train
+from fast_trainer.cli._flags import Parser
+from fast_trainer.core._errors import InputError, TrainingError
+
+_COMMANDS = {"import": _import, "info": _info, "train": _train}
+_FAILED, _BAD_INPUT = 1, 2
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="fast-trainer", description="Train graph neural networks on sampled mini-batches.")
+    parser.add_argument("--version", action="version", version=f"fast-trainer {fast_trainer.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser
+
+
+def _exit_cleanly(number: int, frame: Any) -> None:
+    raise SystemExit(128 + number)
+
+
+def _report(message: str, status: int) -> int:
+    print(f"fast-trainer: {message}", file=sys.stderr)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    # Unwinding, unlike dying, removes unfinished output.
+    previous_handler = signal.signal(signal.SIGTERM, _exit_cleanly)
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+    except InputError as error:
+        return _report(f"error: {error}", _BAD_INPUT)
+    except TrainingError as error:
+        return _report(f"error: {error}", _FAILED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _report(f"error: {place}{error.strerror or error}.", _BAD_INPUT)
+    except MemoryError:
+        return _report("error: out of memory; in training, lower --batch-size, --fanouts or --prefetch.", _FAILED)
+    except KeyboardInterrupt:
+        return _report("interrupted", 128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
+    return 0

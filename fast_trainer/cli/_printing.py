@@ -1,0 +1,45 @@
+from collections.abc import Iterable
+from typing import Any
+
+_MOST_CLASSES_SHOWN = 20
+
+
+def printable(text: str) -> str:
+    """A user's text, unable to move the cursor or recolour the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def print_rows(rows: Iterable[tuple[str, str]]) -> None:
+    for name, value in rows:
+        print(f"{name:<10} {printable(value)}")
+
+
+def _counts(counts: dict[str, int]) -> str:
+    listed = [f"{name}: {count:,}" for name, count in counts.items()]
+    more = len(listed) - _MOST_CLASSES_SHOWN
+    return ", ".join(listed[:_MOST_CLASSES_SHOWN]) + (f", and {more:,} more" if more > 0 else "")
+
+
+def dataset_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    kind = "directed and weighted" if facts["weighted"] else "directed"
+    rows = [
+        ("nodes", f"{facts['num_nodes']:,} ({facts['num_isolated_nodes']:,} isolated)"),
+        (
+            "edges",
+            f"{facts['num_edges']:,} {kind} ({facts['num_loops']:,} loops, {facts['num_repeated_edges']:,} repeats)",
+        ),
+        (
+            "features",
+            f"{facts['num_features']:,} {facts['feature_dtype']}"
+            if facts["num_features"]
+            else "none; models get degree features",
+        ),
+    ]
+    examples = "subgraphs" if facts["num_subgraphs"] else "nodes"
+    if facts["num_subgraphs"]:
+        rows.append(("subgraphs", f"{facts['num_subgraphs']:,}"))
+    task = f"{facts['task']}, on {facts['num_labelled']:,} labelled {examples}" if facts["task"] else "none (no labels)"
+    rows.append(("task", task))
+    if facts["class_counts"]:
+        rows.append(("classes", f"{facts['num_classes']:,} ({_counts(facts['class_counts'])})"))
+    return [*rows, ("splits", _counts(facts["splits"]))]

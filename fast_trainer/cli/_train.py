@@ -1,0 +1,61 @@
+"""Train a model on a dataset and write a run folder."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from fast_trainer.cli._flags import add_flags, given_flags, read_config_file
+from fast_trainer.cli._printing import print_rows
+from fast_trainer.training._config import TrainConfig
+from fast_trainer.training._run_folder import RunFolder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", type=Path, metavar="DATASET")
+    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the folder to write")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="YAML or JSON options; flags override them")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="go on from the last checkpoint, with its options")
+    existing.add_argument("--overwrite", action="store_true", help="replace a run that is already there")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    add_flags(parser, TrainConfig)
+
+
+def _config(arguments: argparse.Namespace, folder: RunFolder) -> TrainConfig:
+    options: dict[str, Any] = {}
+    if arguments.resume and folder.config.is_file():
+        options |= dataclasses.asdict(folder.read_config())
+    if arguments.config is not None:
+        options |= read_config_file(arguments.config, TrainConfig)
+    return TrainConfig(**options | given_flags(arguments, TrainConfig))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    folder = RunFolder(arguments.out)
+    folder.check_usable(arguments.resume, arguments.overwrite)
+    config = _config(arguments, folder)
+    from fast_trainer.data._dataset import Dataset
+
+    dataset = Dataset.open(arguments.dataset)
+    from fast_trainer.training._trainer import Trainer
+
+    trainer = Trainer(dataset, None, config, arguments.out, resume=arguments.resume, overwrite=arguments.overwrite)
+    summary = trainer.fit()
+    if arguments.json:
+        print(json.dumps(summary, indent=2))
+        return
+    kept = "epoch {best_epoch} of {epochs}" if config.trials == 1 else "trial {best_trial}"
+    rows = [(split, _scores(summary, split)) for split in ("valid", "test")]
+    print_rows([*rows, ("run", f"{arguments.out} (with the weights of {kept.format(**summary)})")])
+
+
+def _scores(summary: dict[str, Any], split: str) -> str:
+    scores, deviations = summary[split], summary.get("std", {}).get(split, {})
+    listed = [
+        f"{name} {value:.4f}" + (f" +- {deviations[name]:.4f}" if deviations else "")
+        for name, value in scores.items()
+        if name != "count" and value is not None
+    ]
+    return f"{', '.join(listed)} ({scores['count']:,} examples)" if listed else "no labelled examples"

@@ -1,0 +1,18 @@
+class InputError(ValueError):
+    """A file, array or option cannot be used. The message names the cause and the cure."""
+
+
+class TrainingError(RuntimeError):
+    """Training cannot go on, for example because the loss is no longer finite."""
+
+
+def shown(value: object, limit: int = 60) -> str:
+    """A user's value as it appears in a message: quoted, escaped and short."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to fit inside one of ours."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return "".join(c if c.isprintable() else "?" for c in lines[0][:200]).rstrip(".")

@@ -1,0 +1,181 @@
+"""Writes that either happen whole or leave everything as it was."""
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from fast_trainer.core._errors import InputError, first_line
+
+PathLike = str | os.PathLike[str]
+
+_PARTIAL = ".partial-"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def is_partial(path: Path) -> bool:
+    """Whether `path` is an unfinished write, which only a killed process leaves behind."""
+    return path.name.startswith(".") and _PARTIAL in path.name
+
+
+def _partial_prefix(path: Path) -> str:
+    return f".{path.name[:100]}{_PARTIAL}"
+
+
+def _partial_name(path: Path) -> Path:
+    return path.with_name(_partial_prefix(path) + secrets.token_hex(4))
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _parents_of(path: Path) -> Iterator[None]:
+    """Creates the missing parent folders, and takes them back if the body fails."""
+    missing = [parent for parent in path.parents if not parent.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for parent in missing:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+        raise
+
+
+@contextlib.contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Yields a temporary name to write to, which becomes `path` if the body succeeds."""
+    partial = _partial_name(path)
+    with _parents_of(path):
+        try:
+            yield partial
+            _flush(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, content: str) -> None:
+    with staged_file(path) as partial:
+        partial.write_text(content, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def read_versioned_json(path: Path, newest_version: int) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: it is not JSON ({first_line(error)}).") from error
+    check_version(path, document.get("format_version") if isinstance(document, dict) else None, newest_version)
+    return document
+
+
+def check_version(path: Path, version: object, newest_version: int) -> None:
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path} is damaged: it has no valid format_version.")
+    if version > newest_version:
+        raise InputError(
+            f"{path} has format version {version}, newer than this fast-trainer reads "
+            f"({newest_version}); upgrade fast-trainer."
+        )
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether writing a folder at `path` would replace nothing."""
+    return not os.path.lexists(path) or (path.is_dir() and all(map(is_partial, path.iterdir())))
+
+
+def check_replaceable(path: Path, overwrite: bool, kind: str, is_ours: Callable[[Path], bool]) -> None:
+    """A mistyped `--out` must not cost a folder of other things, even with `--overwrite`."""
+    if is_vacant(path):
+        return
+    if not is_ours(path):
+        raise InputError(
+            f"{path} exists and is not a {kind}, so not even --overwrite replaces it; choose another --out."
+        )
+    if not overwrite:
+        raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another --out.")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other processes out of `folder`. The lock ends with its process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another process is writing to {folder}; wait, or choose another --out.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _remove_abandoned(path: Path) -> None:
+    for sibling in path.parent.iterdir():
+        if sibling.name.startswith(_partial_prefix(path)):
+            with contextlib.suppress(InputError, OSError), locked(sibling):
+                remove(sibling)
+
+
+def _swap(first: Path, second: Path) -> None:
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange and exchange(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
+        return
+    # Not named as a partial write: after a crash here, it holds the only old copy.
+    aside = second.with_name(f"{second.name}.replaced-{secrets.token_hex(4)}")
+    second.rename(aside)
+    try:
+        first.rename(second)
+    except BaseException:
+        aside.rename(second)
+        raise
+    aside.rename(first)
+
+
+@contextlib.contextmanager
+def staged_folder(path: Path, check_target: Callable[[Path], None]) -> Iterator[Path]:
+    """Yields an empty folder, which replaces `path` in one step if the body succeeds."""
+    check_target(path)
+    path = path.resolve()
+    partial = _partial_name(path)
+    with _parents_of(path):
+        _remove_abandoned(path)
+        partial.mkdir()
+        try:
+            with locked(partial):
+                yield partial
+                for written in [*partial.rglob("*"), partial]:
+                    _flush(written)
+                check_target(path)
+                if path.exists():
+                    _swap(partial, path)
+                else:
+                    partial.rename(path)
+                _flush(path.parent)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)

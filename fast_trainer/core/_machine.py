@@ -1,0 +1,28 @@
+"""What this process may use, and what it has used."""
+
+import contextlib
+import os
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+
+_MEMORY_CAPS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def usable_memory() -> int:
+    """Bytes of RAM, or the container's cap where that is lower."""
+    limits = [psutil.virtual_memory().total]
+    for cap in _MEMORY_CAPS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(cap).read_text()))
+    return min(limits)
+
+
+def peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

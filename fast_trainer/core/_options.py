@@ -1,0 +1,89 @@
+"""Declaring and checking the fields of config dataclasses, from which flags are derived."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from fast_trainer.core._errors import InputError, shown
+
+Check = Callable[[str, Any], Any]
+"""Takes an option's name and value; returns the value in plain Python types, or raises."""
+
+_LARGEST_COUNT = 2**31 - 1
+
+
+def option(default: Any, help: str, check: Check | None = None, metavar: str | None = None) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, "check": check, "metavar": metavar})
+
+
+def check_options(config: Any) -> None:
+    """Runs each field's check on a frozen dataclass. None passes where it is the default."""
+    for field in dataclasses.fields(config):
+        check, value = field.metadata["check"], getattr(config, field.name)
+        if check is not None and not (value is None and field.default is None):
+            object.__setattr__(config, field.name, check(field.name, value))
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def _refuse(name: str, value: object, wanted: str) -> InputError:
+    label = f"{name} ({flag_name(name)})" if "_" in name else name
+    return InputError(f"{label} is {shown(value)}, but must be {wanted}.")
+
+
+def whole(minimum: int, maximum: int = _LARGEST_COUNT) -> Check:
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, Integral) or not minimum <= int(value) <= maximum:
+            raise _refuse(name, value, f"a whole number from {minimum} to {maximum}")
+        return int(value)
+
+    return check
+
+
+def number(wanted: str, holds: Callable[[float], bool]) -> Check:
+    def check(name: str, value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise _refuse(name, value, wanted)
+        if not (math.isfinite(value) and holds(float(value))):
+            raise _refuse(name, value, wanted)
+        return float(value)
+
+    return check
+
+
+def one_of(*choices: str) -> Check:
+    def check(name: str, value: Any) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise _refuse(name, value, f"one of {', '.join(choices)}")
+        return value
+
+    return check
+
+
+def boolean(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise _refuse(name, value, "true or false")
+    return bool(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise _refuse(name, value, "text")
+    return value
+
+
+def fanout_list(name: str, value: Any) -> Sequence[int]:
+    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else []
+    if not values or not all(isinstance(f, Integral) and -1 <= int(f) <= _LARGEST_COUNT for f in values):
+        raise _refuse(name, value, "a neighbour count for each layer, such as 15,10,5 (-1 takes all)")
+    return tuple(int(fanout) for fanout in values)
+
+
+positive = number("a positive number", lambda value: value > 0)
+not_negative = number("a number of at least 0", lambda value: value >= 0)
+random_seed = whole(0, 2**64 - 1)
+thread_count = whole(1, 1024)

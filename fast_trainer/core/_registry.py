@@ -1,0 +1,82 @@
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+from fast_trainer.core._errors import InputError, first_line, shown
+
+T = TypeVar("T", bound=Callable[..., Any])
+
+
+class Registry(Generic[T]):
+    """Finds a plug-in by its name, by `module:attribute` or by `file.py:attribute`."""
+
+    def __init__(self, kind: str, built_in: dict[str, str]) -> None:
+        """`built_in` maps names to `module:attribute`, which is imported on first use."""
+        self._kind = kind
+        self._entries: dict[str, T | str] = dict(built_in)
+
+    def names(self) -> list[str]:
+        return list(self._entries)
+
+    def register(self, name: str) -> Callable[[T], T]:
+        def add(plugin: T) -> T:
+            if name in self._entries or ":" in name:
+                raise InputError(f"The {self._kind} name {name!r} is taken or has a colon; choose another.")
+            self._entries[name] = plugin
+            return plugin
+
+        return add
+
+    def get(self, name: str) -> T:
+        entry = self._entries.get(name, name)
+        if not isinstance(entry, str):
+            return entry
+        home, _, attribute = entry.rpartition(":")
+        if not home:
+            raise InputError(
+                f"There is no {self._kind} {shown(name)}; choose from {', '.join(self._entries)}, "
+                "or give your own as file.py:Name or module:Name."
+            )
+        found: Any = self._load(home)
+        for part in attribute.split("."):
+            found = getattr(found, part, None)
+        if not callable(found):
+            raise InputError(f"{home} defines no {self._kind} named {shown(attribute)}.")
+        return found
+
+    def _load(self, home: str) -> ModuleType:
+        if home.endswith(".py") and not Path(home).is_file():
+            raise InputError(f"The {self._kind} file {home} does not exist.")
+        try:
+            return _run_file(Path(home).resolve()) if home.endswith(".py") else importlib.import_module(home)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise InputError(f"The {self._kind}'s module {home} failed to load: {cause}.") from error
+
+
+def absolute_name(name: str) -> str:
+    """The same plug-in's name from any working directory."""
+    home, _, attribute = name.rpartition(":")
+    return f"{Path(home).resolve()}:{attribute}" if home.endswith(".py") else name
+
+
+def _run_file(path: Path) -> ModuleType:
+    module_name = f"_fast_trainer_plugin_{path.stem}_{abs(hash((path, path.read_bytes())))}"
+    if module_name in sys.modules:
+        return sys.modules[module_name]
+    spec = importlib.util.spec_from_file_location(module_name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    # As for a script, the files beside it can be imported.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[module_name]
+        raise
+    return module

@@ -1,0 +1,1 @@
+"""Datasets, their folder format and their importers."""

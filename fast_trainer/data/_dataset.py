@@ -1,0 +1,129 @@
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fast_trainer.core._files import PathLike
+from fast_trainer.data._arrays import read_only
+from fast_trainer.data._contents import Contents
+from fast_trainer.data._features import widen
+from fast_trainer.data._format import blaming, fingerprint_of, read_contents, staged_dataset, write_contents
+from fast_trainer.data._from_memory import (
+    contents_from_arrays,
+    graph_from_csr,
+    graph_from_pyg,
+    splits_from_pyg,
+)
+from fast_trainer.data._splits import select
+
+
+class Dataset:
+    """A graph with features, labels and splits. Make one with `open`, `from_pyg` or `from_csr`."""
+
+    def __init__(self, _contents: Contents, _path: Path | None = None, /) -> None:
+        self._contents = _contents
+        self._path = _path
+
+    @classmethod
+    def open(cls, path: PathLike) -> "Dataset":
+        """Maps a dataset folder. Arrays are read from disk only as they are used."""
+        contents, fingerprint = read_contents(Path(path))
+        dataset = cls(contents, Path(path).resolve())
+        dataset._fingerprint = fingerprint
+        return dataset
+
+    @classmethod
+    def from_csr(
+        cls,
+        indptr: Any,
+        indices: Any,
+        x: Any = None,
+        y: Any = None,
+        splits: Mapping[str, Any] | None = None,
+        *,
+        edge_weight: Any = None,
+        task: str | None = None,
+    ) -> "Dataset":
+        """Node v's in-neighbours are `indices[indptr[v]:indptr[v + 1]]`. Shares the arrays where it can."""
+        return cls(contents_from_arrays(graph_from_csr(indptr, indices, edge_weight), x, y, splits, task))
+
+    @classmethod
+    def from_pyg(cls, data: Any, *, task: str | None = None) -> "Dataset":
+        """Keeps node numbers, edge direction, loops and parallel edges."""
+        graph = graph_from_pyg(data)
+        return cls(contents_from_arrays(graph, data.x, data.y, splits_from_pyg(data), task))
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Writes a dataset folder, which appears whole or not at all."""
+        with staged_dataset(Path(path), overwrite) as folder:
+            write_contents(self._contents, folder)
+        self._path = Path(path).resolve()
+
+    @property
+    def num_nodes(self) -> int:
+        return self._contents.graph.num_nodes
+
+    @property
+    def num_edges(self) -> int:
+        """Directed edges, as stored."""
+        return self._contents.graph.num_edges
+
+    @property
+    def num_features(self) -> int:
+        """Stored features a node; 0 for a graph without any."""
+        return 0 if self._contents.features is None else self._contents.features.width
+
+    @property
+    def in_channels(self) -> int:
+        """The width of `batch.x`."""
+        return self._contents.in_channels
+
+    @property
+    def num_classes(self) -> int:
+        """Classes, labels or regression targets: a model's `out_channels`. 0 without labels."""
+        return 0 if self._contents.labels is None else len(self._contents.labels.names)
+
+    @property
+    def task(self) -> str | None:
+        return None if self._contents.labels is None else self._contents.labels.task
+
+    @property
+    def indptr(self) -> np.ndarray:
+        return read_only(self._contents.graph.indptr)
+
+    @property
+    def indices(self) -> np.ndarray:
+        return read_only(self._contents.graph.indices)
+
+    @property
+    def y(self) -> np.ndarray | None:
+        return None if self._contents.labels is None else read_only(self._contents.labels.values)
+
+    @property
+    def splits(self) -> dict[str, np.ndarray]:
+        return {name: read_only(ids) for name, ids in self._contents.splits.items()}
+
+    def features(self, nodes: Any) -> np.ndarray:
+        """The float32 rows that a model gets for `nodes`, which are ids or a mask."""
+        inputs = self._contents.model_inputs
+        return widen(inputs.rows[select(nodes, self.num_nodes, "nodes")], inputs.dtype)
+
+    def __repr__(self) -> str:
+        return (
+            f"Dataset(num_nodes={self.num_nodes}, num_edges={self.num_edges}, "
+            f"num_features={self.num_features}, num_classes={self.num_classes}, task={self.task!r})"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved dataset goes to other processes as its path, not as a copy of its arrays."""
+        return (Dataset, (self._contents,)) if self._path is None else (Dataset.open, (self._path,))
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint_of(self._contents)
+
+    def _check(self) -> None:
+        with blaming(self._path):
+            self._contents.check()

@@ -1,0 +1,145 @@
+"""The feature table and its three storage types."""
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.data._arrays import NpyWriter, as_numpy, packed, row_chunks
+from fast_trainer.data._graph import Graph
+
+STORAGE: dict[str, np.dtype] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(np.uint16),
+}
+MAX_FEATURES = 1_000_000
+NUM_DEGREE_FEATURES = 4
+
+Locate = Callable[[int, int], str]
+"""Names a cell, given its row and column, in the words of the source it came from."""
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    rows: np.ndarray
+    """[nodes, width] in STORAGE[dtype]."""
+    dtype: str
+
+    @property
+    def width(self) -> int:
+        return self.rows.shape[1]
+
+
+def narrow(values: np.ndarray, dtype: str) -> np.ndarray:
+    """Rounds to the storage type, to nearest and ties to even. What does not fit becomes infinite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if dtype != "bfloat16":
+            return values.astype(STORAGE[dtype], copy=False)
+        single = packed(values, np.float32)
+    bits = single.view(np.uint32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(single), 0x7FC0, rounded).astype(np.uint16)
+
+
+def widen(stored: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "bfloat16":
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.astype(np.float32, copy=False)
+
+
+def _first_not_finite(stored: np.ndarray, dtype: str) -> tuple[int, int] | None:
+    if dtype == "float32":
+        finite = np.isfinite(stored)
+    else:
+        exponent = 0x7F80 if dtype == "bfloat16" else 0x7C00
+        finite = stored.view(np.uint16) & exponent != exponent
+    return None if finite.all() else divmod(int(np.argmin(finite)), stored.shape[1])
+
+
+def check_table(values: np.ndarray, num_nodes: int, name: str) -> np.ndarray:
+    """A user's numeric array as [nodes, width]."""
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, but holds {values.dtype}.")
+    values = values[:, None] if values.ndim == 1 else values
+    if values.ndim != 2 or len(values) != num_nodes:
+        raise InputError(f"{name} has shape {values.shape}, but needs a row for each of the {num_nodes} nodes.")
+    return values
+
+
+def features_in_memory(x: Any, num_nodes: int) -> Features | None:
+    """Keeps 16-bit and 32-bit floats without a copy, and turns other numbers into float32."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16:
+        bits = as_numpy(x.detach().to_dense().view(torch.int16), "x").view(np.uint16)
+        features = Features(packed(check_table(bits, num_nodes, "x")), "bfloat16")
+    else:
+        values = check_table(as_numpy(x, "x"), num_nodes, "x")
+        dtype = "float16" if values.dtype == np.float16 else "float32"
+        features = Features(packed(narrow(values, dtype)), dtype)
+    for start, chunk in row_chunks(features.rows):
+        if (cell := _first_not_finite(chunk, features.dtype)) is not None:
+            raise InputError(
+                f"x is not finite at row {start + cell[0]}, column {cell[1]}; fill it, for example with nan_to_num."
+            )
+    return features if features.width else None
+
+
+@dataclass(frozen=True)
+class FeatureWriter:
+    """Streams an importer's features to disk, refusing or filling what is not finite."""
+
+    path: Path
+    dtype: str | None
+    """None keeps float16 and makes all else float32."""
+    fill: float | None
+
+    def write(self, chunks: Iterable[np.ndarray], locate: Locate) -> Features | None:
+        writer, dtype = None, self.dtype or "float32"
+        for chunk in chunks:
+            if writer is None:
+                if chunk.shape[1] > MAX_FEATURES:
+                    raise InputError(f"There are {chunk.shape[1]:,} features; the limit is {MAX_FEATURES:,}.")
+                dtype = self.dtype or ("float16" if chunk.dtype == np.float16 else "float32")
+                writer = NpyWriter(self.path, STORAGE[dtype], chunk.shape[1:])
+            writer.append(self._stored(chunk, dtype, writer.num_rows, locate))
+        if writer is None:
+            return None
+        features = Features(writer.finish(), dtype)
+        return features if features.width else None
+
+    def write_array(self, values: np.ndarray, num_nodes: int, name: str) -> Features | None:
+        chunks = (chunk for _, chunk in row_chunks(check_table(values, num_nodes, name)))
+        return self.write(chunks, lambda row, column: f"{name}, row {row}, column {column} (counted from 0)")
+
+    def _stored(self, chunk: np.ndarray, dtype: str, first_row: int, locate: Locate) -> np.ndarray:
+        if self.fill is not None and chunk.dtype.kind == "f":
+            chunk = np.where(np.isfinite(chunk), chunk, np.float32(self.fill))
+        stored = narrow(chunk, dtype)
+        cell = _first_not_finite(stored, dtype)
+        if cell is None:
+            return stored
+        value, place = chunk[cell], locate(first_row + cell[0], cell[1])
+        if np.isfinite(value):
+            cure = "rescale that column" if dtype == "float32" else "pass --feature-dtype float32"
+            raise InputError(f"{place}: the feature {value:g} does not fit {dtype}; {cure}.")
+        raise not_finite_feature(place, float(value))
+
+
+def not_finite_feature(place: str, value: float) -> InputError:
+    found = "empty or NaN" if np.isnan(value) else str(value)
+    return InputError(f"{place}: the feature is {found}; pass --fill-missing 0 (or another number) to fill it.")
+
+
+def degree_features(graph: Graph) -> Features:
+    """Stands in for missing features. Its scale is fixed, so it means the same in every graph."""
+    degrees = graph.in_degrees().astype(np.float32)
+    rows = np.ones((graph.num_nodes, NUM_DEGREE_FEATURES), np.float32)
+    rows[:, 1] = np.log1p(degrees) / 4
+    rows[:, 2] = np.log1p(graph.out_degrees()) / 4
+    rows[:, 3] = 1 / np.sqrt(1 + degrees)
+    return Features(rows, "float32")

@@ -1,0 +1,104 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fast_trainer import _native
+from fast_trainer.core._errors import InputError
+from fast_trainer.data._arrays import first_outside, offsets_of, release_pages, row_chunks
+
+_EDGES_PER_CHUNK = 1 << 22
+
+
+def index_dtype(num_nodes: int) -> np.dtype:
+    return np.dtype(np.int32 if num_nodes <= 2**31 else np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Node v's in-neighbours are indices[indptr[v]:indptr[v + 1]]; `weights` follows `indices`."""
+
+    indptr: np.ndarray
+    indices: np.ndarray
+    weights: np.ndarray | None = None
+
+    @classmethod
+    def from_edges(
+        cls, sources: np.ndarray, targets: np.ndarray, num_nodes: int, weights: np.ndarray | None = None
+    ) -> "Graph":
+        """Keeps loops, parallel edges and the order of each node's edges."""
+        order = np.argsort(targets, kind="stable")
+        indptr = offsets_of(np.bincount(targets.astype(np.int64, copy=False), minlength=num_nodes))
+        indices = sources.astype(index_dtype(num_nodes), copy=False)[order]
+        return cls(indptr, indices, None if weights is None else weights[order])
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.indptr) - 1
+
+    @property
+    def num_edges(self) -> int:
+        return len(self.indices)
+
+    def native(self) -> _native.Graph:
+        return _native.Graph(self.indptr, self.indices)
+
+    def in_degrees(self, nodes: np.ndarray | None = None) -> np.ndarray:
+        return np.diff(self.indptr) if nodes is None else self.indptr[nodes + 1] - self.indptr[nodes]
+
+    def out_degrees(self) -> np.ndarray:
+        degrees = np.zeros(self.num_nodes, np.int64)
+        for _, sources in row_chunks(self.indices):
+            np.add.at(degrees, sources, 1)
+        return degrees
+
+    def edge_chunks(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Yields (stored positions, sources, targets). No node's edges are split between chunks."""
+        node = 0
+        while node < self.num_nodes:
+            begin = int(self.indptr[node])
+            stop = max(node + 1, int(np.searchsorted(self.indptr, begin + _EDGES_PER_CHUNK, "right")) - 1)
+            edges = slice(begin, int(self.indptr[stop]))
+            targets = np.repeat(np.arange(node, stop), np.diff(self.indptr[node : stop + 1]))
+            yield edges, self.indices[edges], targets
+            release_pages(self.indices)
+            node = stop
+
+    @cached_property
+    def gcn_terms(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each node's weighted in-degree once it has exactly one loop, and that loop's weight.
+
+        As in PyG, a node's last stored loop gives the weight, and a missing loop weighs 1.
+        """
+        degrees, loop_weights = np.zeros(self.num_nodes, np.float32), np.ones(self.num_nodes, np.float32)
+        for edges, sources, targets in self.edge_chunks():
+            if len(targets) == 0:
+                continue
+            weights = np.ones(len(targets), np.float32) if self.weights is None else self.weights[edges]
+            if weights.min() < 0:
+                raise InputError("gcn cannot normalise negative edge weights; choose another model.")
+            is_loop = sources == targets
+            loop_weights[targets[is_loop]] = weights[is_loop]
+            sums = np.bincount(targets - targets[0], np.where(is_loop, 0, weights))
+            degrees[targets[0] : targets[-1] + 1] = sums
+        return degrees + loop_weights, loop_weights
+
+    def check_ends(self) -> None:
+        """The part of `check` that takes constant time."""
+        if len(self.indptr) == 0 or self.indptr[0] != 0 or self.indptr[-1] != self.num_edges:
+            raise InputError(f"indptr must start at 0 and end at the length of indices, {self.num_edges}.")
+        if self.weights is not None and self.weights.shape != (self.num_edges,):
+            raise InputError(f"There are {self.num_edges} edges, but weights of shape {self.weights.shape}.")
+
+    def check(self) -> None:
+        self.check_ends()
+        falls = np.flatnonzero(self.indptr[1:] < self.indptr[:-1])
+        if len(falls):
+            raise InputError(f"indptr must not decrease, but does after position {falls[0]}.")
+        bad = first_outside(self.indices, 0, self.num_nodes)
+        if bad is not None:
+            raise InputError(f"indices[{bad}] is {self.indices[bad]}, but there are {self.num_nodes} nodes.")
+        for start, weights in row_chunks(self.weights) if self.weights is not None else ():
+            if not np.isfinite(weights).all():
+                raise InputError(f"The weight of edge {start + np.argmin(np.isfinite(weights))} is not finite.")

@@ -1,0 +1,52 @@
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from fast_trainer.core._errors import InputError, first_line
+from fast_trainer.data._arrays import CHUNK_BYTES, map_npy
+from fast_trainer.data.importers._download import ARCHIVE_ERRORS, check_room
+
+
+class NpzArchive:
+    """An `.npz` file whose arrays are unpacked to disk and mapped: any size, and no unpickling."""
+
+    def __init__(self, path: Path, scratch: Path) -> None:
+        self.path, self._scratch = path, scratch
+        try:
+            with zipfile.ZipFile(path) as archive:
+                self._members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        except ARCHIVE_ERRORS as error:
+            raise InputError(f"{path} is truncated or not an .npz file ({first_line(error)}).") from error
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._members)
+
+    def find(self, *names: str) -> str | None:
+        """The first of `names` that the archive holds."""
+        return next((name for name in names if name in self._members), None)
+
+    def label(self, name: str) -> str:
+        return f"{self.path}: {name}"
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._members:
+            raise InputError(f"{self.path} has no array {name!r}; it has {', '.join(self.names[:20])}.")
+        check_room(self._members[name].file_size, self._scratch, f"Unpacking {self.label(name)}")
+        with tempfile.NamedTemporaryFile(dir=self._scratch, suffix=".npy") as unpacked:
+            try:
+                with zipfile.ZipFile(self.path) as archive, archive.open(self._members[name]) as member:
+                    shutil.copyfileobj(member, unpacked, CHUNK_BYTES)
+            except ARCHIVE_ERRORS as error:
+                raise InputError(f"{self.label(name)} is damaged ({first_line(error)}).") from error
+            unpacked.flush()
+            try:
+                return map_npy(Path(unpacked.name))
+            except InputError as error:
+                raise InputError(
+                    f"{self.label(name)} is damaged or holds pickled objects, which are never loaded; "
+                    "save it as a plain array."
+                ) from error

@@ -1,0 +1,135 @@
+"""The built-in graph models."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.models._layers import BatchNorm, GatLayer, GcnLayer, GinLayer, SageLayer
+from fast_trainer.sampling._block import Block
+
+
+class LayeredModel(nn.Module):
+    """A model that is exactly its two hooks, `layer` and `head`."""
+
+    def __init__(
+        self, in_channels: int, hidden_channels: int, out_channels: int, num_layers: int, dropout: float = 0.5
+    ) -> None:
+        super().__init__()
+        self.sizes = (in_channels, hidden_channels, out_channels, num_layers)
+        self.dropout = nn.Dropout(dropout)
+        self.convs = nn.ModuleList()
+        self._build([in_channels, *[hidden_channels] * num_layers], out_channels)
+
+    def _build(self, widths: list[int], out_channels: int) -> None:
+        """`widths` is the input's width, then the hidden width once for each layer."""
+        raise NotImplementedError
+
+    def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
+        """Layer i's output for the block's destinations."""
+        raise NotImplementedError
+
+    def head(self, outputs: Sequence[Tensor]) -> Tensor:
+        """The result for some nodes, from every layer's output for them."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, blocks: Sequence[Block]) -> Tensor:
+        if len(blocks) != len(self.convs):
+            raise InputError(f"The model has {len(self.convs)} layers, but there are {len(blocks)} fanouts.")
+        outputs = []
+        for i, block in enumerate(blocks):
+            x = self.layer(i, x, block)
+            outputs.append(x[: blocks[-1].num_dst])
+        return self.head(outputs)
+
+
+class _PlainStack(LayeredModel):
+    """Convolutions with ReLU and dropout between them; the last one gives the result."""
+
+    def _conv(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
+        raise NotImplementedError
+
+    def _build(self, widths: list[int], out_channels: int) -> None:
+        self.convs.extend(self._conv(*pair, is_last=False) for pair in pairwise(widths[:-1]))
+        self.convs.append(self._conv(widths[-2], out_channels, is_last=True))
+
+    def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
+        x = self.convs[i](x, block)
+        return x if i == len(self.convs) - 1 else self.dropout(x.relu_())
+
+    def head(self, outputs: Sequence[Tensor]) -> Tensor:
+        return outputs[-1]
+
+
+class Sage(_PlainStack):
+    def _conv(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
+        return SageLayer(in_channels, out_channels)
+
+
+class Gcn(_PlainStack):
+    def _conv(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
+        return GcnLayer(in_channels, out_channels)
+
+
+class Gat(_PlainStack):
+    """Hidden layers have four heads, or as many as divide their width."""
+
+    def _conv(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
+        return GatLayer(in_channels, out_channels, heads=1 if is_last else math.gcd(out_channels, 4))
+
+
+def _mlp(in_channels: int, hidden_channels: int, out_channels: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(in_channels, hidden_channels),
+        BatchNorm(hidden_channels),
+        nn.ReLU(),
+        nn.Linear(hidden_channels, out_channels),
+    )
+
+
+class Gin(LayeredModel):
+    def _build(self, widths: list[int], out_channels: int) -> None:
+        self.convs.extend(GinLayer(_mlp(before, after, after)) for before, after in pairwise(widths))
+        self.output = nn.Linear(widths[-1], out_channels)
+
+    def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
+        return self.dropout(self.convs[i](x, block).relu())
+
+    def head(self, outputs: Sequence[Tensor]) -> Tensor:
+        return self.output(outputs[-1])
+
+
+class JkNet(LayeredModel):
+    """GraphSAGE with a linear map of all layers' outputs (jumping knowledge, by concatenation)."""
+
+    def _build(self, widths: list[int], out_channels: int) -> None:
+        self.convs.extend(SageLayer(*pair) for pair in pairwise(widths))
+        self.output = nn.Linear(sum(widths[1:]), out_channels)
+
+    def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
+        return self.dropout(self.convs[i](x, block).relu_())
+
+    def head(self, outputs: Sequence[Tensor]) -> Tensor:
+        return self.output(torch.cat(list(outputs), dim=1))
+
+
+class SageResInception(LayeredModel):
+    """GraphSAGE with batch norm, residuals and an MLP over all layers' outputs."""
+
+    def _build(self, widths: list[int], out_channels: int) -> None:
+        self.convs.extend(SageLayer(*pair, bias=False) for pair in pairwise(widths))
+        self.norms = nn.ModuleList(BatchNorm(width) for width in widths[1:])
+        self.input_residual = nn.Linear(widths[0], widths[1])
+        self.output = _mlp(sum(widths[1:]), widths[-1], out_channels)
+
+    def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
+        own = x[: block.num_dst]
+        update = self.dropout(F.leaky_relu(self.norms[i](self.convs[i](x, block))))
+        return update + (self.input_residual(own) if i == 0 else own)
+
+    def head(self, outputs: Sequence[Tensor]) -> Tensor:
+        return self.output(self.dropout(torch.cat(list(outputs), dim=1)))

@@ -1,0 +1,1 @@
+"""Random keys, the seed schedule and sampled blocks."""

@@ -1,0 +1,1 @@
+"""The training loop, tasks, checkpoints and the run folder."""

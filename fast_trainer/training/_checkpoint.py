@@ -1,0 +1,88 @@
+"""The state of a run at a step's boundary, as one safetensors file. See docs/formats.md."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from fast_trainer.core._errors import InputError, first_line
+from fast_trainer.core._files import check_version, staged_file
+from fast_trainer.sampling._keys import SAMPLER_VERSION
+
+FORMAT_VERSION = 1
+# One key, because several would be written in a random order.
+_METADATA_KEY = "fast_trainer"
+
+
+@dataclass
+class EpochTotals:
+    step: int = 0
+    loss: float = 0.0
+    weight: float = 0.0
+    seconds: float = 0.0
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Checkpoint:
+    """Random state is absent on purpose: every draw follows from the seed, epoch and step."""
+
+    history: list[dict[str, Any]]
+    """A record for each finished epoch."""
+    current: EpochTotals
+    weights: dict[str, Tensor]
+    best_weights: dict[str, Tensor]
+    optimizer_state: dict[int, dict[str, Tensor]]
+    sampler_version: int = SAMPLER_VERSION
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor], **facts: Any) -> None:
+    metadata = {_METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **facts})}
+    with staged_file(path) as partial:
+        partial.write_bytes(save(tensors, metadata))
+
+
+def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            facts = dict(json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}")))
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({first_line(error)}); restore it, or train with --overwrite.") from error
+    check_version(path, facts.get("format_version"), FORMAT_VERSION)
+    return tensors, facts
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    tensors = {f"weights/{name}": tensor for name, tensor in checkpoint.weights.items()}
+    tensors |= {f"best/{name}": tensor for name, tensor in checkpoint.best_weights.items()}
+    for parameter, state in checkpoint.optimizer_state.items():
+        tensors |= {f"optimizer/{parameter}/{name}": value.cpu().contiguous() for name, value in state.items()}
+    save_tensors(
+        path,
+        tensors,
+        sampler_version=checkpoint.sampler_version,
+        history=checkpoint.history,
+        current=dataclasses.asdict(checkpoint.current),
+    )
+
+
+def load_checkpoint(path: Path) -> Checkpoint:
+    tensors, facts = load_tensors(path)
+    try:
+        checkpoint = Checkpoint(facts["history"], EpochTotals(**facts["current"]), {}, {}, {}, facts["sampler_version"])
+        for key, tensor in tensors.items():
+            group, name = key.split("/", 1)
+            if group == "optimizer":
+                parameter, name = name.split("/", 1)
+                checkpoint.optimizer_state.setdefault(int(parameter), {})[name] = tensor
+            else:
+                {"weights": checkpoint.weights, "best": checkpoint.best_weights}[group][name] = tensor
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a checkpoint ({first_line(error)}); train with --overwrite.") from error
+    return checkpoint

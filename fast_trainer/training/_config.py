@@ -1,0 +1,131 @@
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.core._options import (
+    boolean,
+    check_options,
+    fanout_list,
+    not_negative,
+    number,
+    one_of,
+    option,
+    positive,
+    random_seed,
+    text,
+    thread_count,
+    whole,
+)
+from fast_trainer.models._registry import BUILT_IN_MODELS
+
+METRICS = ("accuracy", "micro_f1", "binary_f1", "auroc", "pr_auc", "rmse", "mae", "loss")
+
+FREE_ON_RESUME = frozenset(
+    {"epochs", "patience", "valid_batch_size", "test_fanouts", "test_batch_size", "test_inference"}
+    | {"device", "threads", "sampler_threads", "prefetch", "device_prefetch"}
+    | {"checkpoint_seconds", "checkpoint_steps", "progress"}
+)
+"""The options that may differ from those a run was started with."""
+
+
+def _class_weights(name: str, value: Any) -> str | Sequence[float]:
+    if isinstance(value, str) and value == "balanced":
+        return value
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        raise InputError(f"{name} is {shown(value)}, but must be balanced or a number for each class, such as 1,20.")
+    return tuple(positive(name, weight) for weight in value)
+
+
+_below_one = number("at least 0 and below 1", lambda value: 0 <= value < 1)
+_between_zero_and_one = number("above 0 and below 1", lambda value: 0 < value < 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """The options of a run. Each is also a flag of `train` and a key of its config file."""
+
+    model: str = option("sage", f"{', '.join(BUILT_IN_MODELS)}, file.py:Class or module:Class", text, "NAME")
+    hidden: int = option(128, "width of the hidden layers", whole(1, 1 << 20))
+    dropout: float = option(0.5, "share of hidden values dropped in training", _below_one, "P")
+    pooling: str = option("sum", "how a subgraph's members are pooled: sum, mean or max", one_of("sum", "mean", "max"))
+
+    fanouts: Sequence[int] = option(
+        (15, 10, 5),
+        "neighbours drawn at each hop, from the seeds outwards, one a layer; -1 takes all",
+        fanout_list,
+    )
+    batch_size: int = option(1024, "examples a step", whole(1))
+    replace: bool = option(False, "draw training neighbours with replacement", boolean)
+    drop_last: bool = option(False, "leave out an epoch's last batch if it is short", boolean)
+    replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
+
+    epochs: int = option(30, "passes over the training split", whole(1))
+    lr: float = option(0.003, "Adam's learning rate", positive)
+    weight_decay: float = option(0.0, "Adam's L2 penalty", not_negative)
+    class_weights: str | Sequence[float] | None = option(
+        None,
+        "balanced, or a weight for each class (multilabel: for each label's positives)",
+        _class_weights,
+        "W",
+    )
+    plateau_patience: int | None = option(
+        None, "lower the learning rate after this many epochs without a better score", whole(1)
+    )
+    plateau_factor: float = option(0.5, "what the learning rate is then multiplied by", _between_zero_and_one)
+    patience: int | None = option(None, "stop after this many epochs without a better score", whole(1))
+    select_by: str | None = option(
+        None,
+        f"the validation score: {', '.join(METRICS)} (default: accuracy, auroc or rmse, by task)",
+        one_of(*METRICS),
+        "METRIC",
+    )
+    seed: int = option(0, "for weights, order, neighbours and dropout", random_seed)
+    trials: int = option(1, "repeats of the run, with seeds that count up", whole(1))
+
+    valid_fanouts: Sequence[int] | None = option(None, "for validation (default: --fanouts)", fanout_list)
+    valid_batch_size: int | None = option(None, "for validation (default: --batch-size)", whole(1))
+    test_fanouts: Sequence[int] | None = option(None, "for the final test (default: as validation)", fanout_list)
+    test_batch_size: int | None = option(None, "for the final test (default: as validation)", whole(1))
+
+    device: str = option("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one", text, "D")
+    threads: int | None = option(None, "compute threads (default: torch's choice)", thread_count)
+    sampler_threads: int | None = option(None, "threads that prepare batches (default: by --threads)", thread_count)
+    prefetch: int | None = option(None, "most batches prepared ahead (default: sampler threads + 1)", whole(0))
+    device_prefetch: bool = option(True, "copy the next batch to the GPU during compute", boolean)
+    checkpoint_seconds: float = option(60.0, "time between checkpoints within an epoch", not_negative)
+    checkpoint_steps: int | None = option(None, "also checkpoint after every so many steps", whole(1))
+    progress: bool = option(True, "show a progress bar on standard error", boolean)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        for name in ("valid_fanouts", "test_fanouts"):
+            fanouts = getattr(self, name)
+            if fanouts is not None and len(fanouts) != len(self.fanouts):
+                raise InputError(
+                    f"{name} has {len(fanouts)} entries and fanouts has {len(self.fanouts)}, "
+                    "but each needs one for each layer."
+                )
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    fanouts: Sequence[int]
+    batch_size: int
+
+
+def validation_of(config: TrainConfig) -> Evaluation:
+    return Evaluation(config.valid_fanouts or config.fanouts, config.valid_batch_size or config.batch_size)
+
+
+def final_test_of(config: TrainConfig) -> Evaluation:
+    validation = validation_of(config)
+    return Evaluation(config.test_fanouts or validation.fanouts, config.test_batch_size or validation.batch_size)
+
+
+def config_from_options(options: dict[str, Any], origin: object) -> TrainConfig:
+    known = {field.name for field in dataclasses.fields(TrainConfig)}
+    if unknown := sorted(options.keys() - known):
+        raise InputError(f"{origin} has the unknown option {shown(unknown[0])}; see `fast-trainer train --help`.")
+    return TrainConfig(**options)

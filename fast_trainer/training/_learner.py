@@ -1,0 +1,72 @@
+"""A model together with its task: the module that the loop trains."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fast_trainer.core._batch import Batch
+from fast_trainer.core._errors import InputError, first_line, shown
+from fast_trainer.training._tasks import Task
+
+_TASK_PREFIX = "_task."
+
+
+class Learner(nn.Module):
+    """Maps a batch to a row of outputs for each example."""
+
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.model, self.task = model, task
+
+    def forward(self, batch: Batch) -> Tensor:
+        return _checked(self.model(batch.x, batch.blocks), batch.blocks[-1].num_dst, self.task.num_outputs)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Host copies. The model's own names are unchanged, so that it can load them."""
+        return {
+            _stored_name(name): tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in self.state_dict().items()
+        }
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        own_names = {_stored_name(name): name for name in self.state_dict()}
+        if odd := sorted(own_names.keys() ^ weights.keys()):
+            raise InputError(f"The run's weights do not fit the model: only one of them has {shown(odd[0])}.")
+        try:
+            self.load_state_dict({own_names[name]: tensor for name, tensor in weights.items()})
+        except RuntimeError as error:
+            detail = first_line(RuntimeError(str(error).splitlines()[-1]))
+            raise InputError(f"The run's weights do not fit the model: {detail}.") from error
+
+
+def _stored_name(name: str) -> str:
+    return name.removeprefix("model.") if name.startswith("model.") else _TASK_PREFIX + name.removeprefix("task.")
+
+
+def _checked(outputs: Any, num_seeds: int, width: int | None) -> Tensor:
+    if isinstance(outputs, Tensor) and outputs.ndim == 2:
+        if len(outputs) == num_seeds and width in (None, outputs.shape[1]):
+            return outputs
+        found = f"shape {list(outputs.shape)}"
+    else:
+        found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+    raise InputError(
+        f"The model returned {found}, but must return a row for each seed: [{num_seeds}, {width or 'any width'}]."
+    )
+
+
+def reset_parameters(model: nn.Module) -> None:
+    """Draws new initial weights for a model that was handed over ready-made."""
+    covered: set[int] = set()
+    for module in reversed(list(model.modules())):
+        reset = getattr(module, "reset_parameters", None)
+        if callable(reset):
+            reset()
+            covered.update(map(id, module.parameters()))
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and id(parameter) not in covered:
+            raise InputError(
+                f"Each trial needs new weights, but no reset_parameters() covers {name}; "
+                "add one, or give the model by name."
+            )

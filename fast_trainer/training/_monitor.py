@@ -1,0 +1,66 @@
+"""Watches the loop without steering it: stage times, peak memory and the progress bar."""
+
+import contextlib
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fast_trainer.core._machine import peak_resident_bytes
+from fast_trainer.core._progress import progress_bar
+
+
+class StageTimer:
+    """Times stages. On a GPU it uses events, so that measuring does not make the host wait."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._events: list[tuple[str, Any, Any]] = []
+
+    @contextlib.contextmanager
+    def on_host(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[stage] += time.perf_counter() - started
+
+    def on_device(self, stage: str) -> contextlib.AbstractContextManager[None]:
+        return self._on_gpu(stage) if self._device.type == "cuda" else self.on_host(stage)
+
+    def take_seconds(self) -> dict[str, float]:
+        """The time in each stage since the last call."""
+        for stage, start, end in self._events:
+            end.synchronize()
+            self._seconds[stage] += start.elapsed_time(end) / 1000
+        seconds = dict(self._seconds)
+        self._seconds.clear()
+        self._events.clear()
+        return seconds
+
+    @contextlib.contextmanager
+    def _on_gpu(self, stage: str) -> Iterator[None]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record(torch.cuda.current_stream(self._device))
+        yield
+        end.record(torch.cuda.current_stream(self._device))
+        self._events.append((stage, start, end))
+
+
+def peak_memory(device: torch.device) -> dict[str, int]:
+    """The highest use so far. Resident memory includes the mapped pages of the dataset."""
+    peaks = {"peak_memory_bytes": peak_resident_bytes()}
+    if device.type == "cuda":
+        peaks["peak_device_bytes"] = torch.cuda.max_memory_allocated(device)
+    return peaks
+
+
+def training_bar(description: str, total: int, done: int, enabled: bool) -> Any:
+    # A log file gets a line now and then, not one for every redraw.
+    interval = 0.2 if sys.stderr.isatty() else 10.0
+    return progress_bar(
+        description, total, "step",
+        initial=done, disable=not enabled, delay=0, leave=True, unit_scale=False, mininterval=interval,
+    )  # fmt: skip

@@ -1,0 +1,224 @@
+import contextlib
+import dataclasses
+import inspect
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import fast_trainer
+from fast_trainer.core._errors import InputError
+from fast_trainer.core._files import PathLike
+from fast_trainer.core._progress import progress_bar
+from fast_trainer.core._registry import absolute_name
+from fast_trainer.data._dataset import Dataset
+from fast_trainer.data._splits import STANDARD_SPLITS
+from fast_trainer.loading._device import usable_device
+from fast_trainer.loading._loader import EvaluationLoader, Loader
+from fast_trainer.models._gnns import LayeredModel
+from fast_trainer.models._registry import BUILT_IN_MODELS, build_model
+from fast_trainer.sampling._keys import Purpose, random_key
+from fast_trainer.training._checkpoint import load_tensors, save_tensors
+from fast_trainer.training._config import Evaluation, TrainConfig, final_test_of, validation_of
+from fast_trainer.training._inference import evaluate, evaluation_loader, loader_options
+from fast_trainer.training._learner import Learner, reset_parameters
+from fast_trainer.training._loop import Loop, Trial, seed_torch
+from fast_trainer.training._run_folder import RunFolder, RunRecord, TrialFolder
+from fast_trainer.training._summary import best_trial, combine_trials
+from fast_trainer.training._tasks import TASK_TYPES
+
+
+class Trainer:
+    """Trains a model on a dataset and writes a run folder.
+
+    Args:
+        model: A module, a model's name, or None for `config.model`. A module is trained in
+            place and ends with the best weights.
+        out: The run folder; with None, nothing is kept on disk.
+        resume: Go on from the checkpoints in `out`, or start afresh if there are none.
+        overwrite: Replace a run that is already in `out`.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        model: nn.Module | str | None = None,
+        config: TrainConfig | None = None,
+        out: PathLike | None = None,
+        *,
+        resume: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        if not isinstance(dataset, Dataset) or not isinstance(config, TrainConfig | None):
+            raise InputError("Trainer takes a Dataset, a model and a TrainConfig, in that order.")
+        if not isinstance(model, nn.Module | str | None):
+            raise InputError(f"The model must be a torch.nn.Module or a name, not {type(model).__name__}.")
+        labels = dataset._contents.labels
+        if labels is None:
+            raise InputError("The dataset has no labels, so there is nothing to train on; import it with labels.")
+        dataset._check()
+        self._dataset, self._labels = dataset, labels
+        self._config = _with_model(config or TrainConfig(), model)
+        self._given_model = self._model = model if isinstance(model, nn.Module) else None
+        self._out, self._resume, self._overwrite = out, resume, overwrite
+        self._device = usable_device(self._config.device)
+        self._examples = {name: self._labelled(name) for name in STANDARD_SPLITS}
+        self._metric = self._config.select_by or TASK_TYPES[labels.task].metric_names[0]
+        self._check_options()
+
+    @property
+    def model(self) -> nn.Module | None:
+        """After `fit`, the model with the best weights."""
+        return self._model
+
+    def fit(self) -> dict[str, Any]:
+        """Runs every trial, and returns what `summary.json` holds."""
+        config = self._config
+        with self._run_folder() as run, torch_settings(config.threads, self._device):
+            run.check_usable(self._resume, self._overwrite)
+            # Built first, so that a model which cannot run costs no earlier results.
+            learner = self._new_learner(0)
+            with run.claimed(self._record(), config, self._resume, self._overwrite):
+                folders = [run.trial(index, config.trials) for index in range(config.trials)]
+                for index, folder in enumerate(folders):
+                    if not folder.summary.exists():
+                        learner = learner if index == 0 else self._new_learner(index)
+                        self._run_trial(index, learner, folder)
+                if config.trials > 1:
+                    summaries = [folder.read_summary() for folder in folders]
+                    run.adopt(folders[best_trial(summaries)])
+                    run.write_summary(combine_trials(summaries))
+                learner.load_weights(load_tensors(run.weights)[0])
+                self._model = learner.eval().model
+                return run.read_summary()
+
+    def _run_trial(self, index: int, learner: Learner, folder: TrialFolder) -> None:
+        config, seed = self._config, self._seed(index)
+        name = "training" if config.trials == 1 else f"trial {index + 1}/{config.trials}"
+        best, epochs = self._train(name, seed, learner, folder)
+        save_tensors(folder.weights, learner.weights(), seed=seed)
+        loader = self._evaluation_loader(self._examples["test"], final_test_of(config), seed)
+        with progress_bar("testing", len(loader), "batch", disable=not config.progress) as bar:
+            test = evaluate(learner, loader, bar.update)
+        facts = {"selected_by": self._metric, "best_epoch": best["epoch"], "epochs": epochs, "seed": seed}
+        folder.write_summary({"valid": best["valid"], "test": test, **facts})
+
+    def _train(self, name: str, seed: int, learner: Learner, folder: TrialFolder) -> tuple[dict[str, Any], int]:
+        config = self._config
+        source = Loader(
+            self._dataset,
+            self._examples["train"],
+            config.fanouts,
+            config.batch_size,
+            seed=seed,
+            replace=config.replace,
+            drop_last=config.drop_last,
+            replay=config.replay,
+            **loader_options(config, self._device),
+        )
+        validation = self._evaluation_loader(self._examples["valid"], validation_of(config), seed)
+        trial = Trial(
+            name=name,
+            seed=seed,
+            learner=learner,
+            source=source,
+            validate=lambda: evaluate(learner, validation),
+            metric=self._metric,
+            device=self._device,
+            folder=folder,
+        )
+        loop = Loop(trial, config)
+        return loop.run(), loop.epochs_done
+
+    def _new_learner(self, index: int) -> Learner:
+        config, labels, model = self._config, self._labels, self._given_model
+        key = random_key(self._seed(index), Purpose.INITIAL_WEIGHTS)
+        if model is None:
+            seed_torch(key, self._device)
+            sizes = (self._dataset.in_channels, config.hidden, len(labels.names), len(config.fanouts))
+            model = build_model(config.model, *sizes, dropout=config.dropout)
+        task = TASK_TYPES[labels.task](len(labels.names))
+        task.adapt(labels.values[self._examples["train"]], config.class_weights)
+        learner = Learner(model, task).to(self._device)
+        seed_torch(key + 1, self._device)
+        self._dry_run(learner)
+        if self._given_model is not None and index > 0:
+            reset_parameters(learner)
+        return learner
+
+    def _dry_run(self, learner: Learner) -> None:
+        """Checks the shape of the outputs, and gives lazy layers their sizes."""
+        how = Evaluation([1] * len(self._config.fanouts), batch_size=2)
+        (batch,) = self._evaluation_loader(self._examples["train"][:2], how, 0)
+        with torch.no_grad():
+            learner.eval()(batch)
+
+    def _evaluation_loader(self, examples: np.ndarray, how: Evaluation, seed: int) -> EvaluationLoader:
+        return evaluation_loader(self._dataset, examples, how, seed, loader_options(self._config, self._device))
+
+    def _seed(self, trial_index: int) -> int:
+        return (self._config.seed + trial_index) % 2**64
+
+    def _labelled(self, split: str) -> np.ndarray:
+        examples = self._dataset._contents.splits.get(split, np.zeros(0, np.int64))
+        return examples[self._labels.known(examples)]
+
+    def _check_options(self) -> None:
+        config, task, num_training = self._config, self._labels.task, len(self._examples["train"])
+        if num_training == 0:
+            raise InputError("The split train has no labelled examples; import the data with --random-split.")
+        if config.drop_last and num_training < config.batch_size:
+            raise InputError(f"With drop_last, {num_training} examples make no batch of {config.batch_size}.")
+        if self._metric not in (allowed := (*TASK_TYPES[task].metric_names, "loss")):
+            raise InputError(f"select_by is {self._metric}, but a {task} task has only {', '.join(allowed)}.")
+        if len(self._examples["valid"]) == 0 and (config.patience or config.plateau_patience):
+            raise InputError("patience and plateau_patience need labelled examples in the split valid.")
+
+    def _record(self) -> RunRecord:
+        dataset, contents = self._dataset, self._dataset._contents
+        return RunRecord(
+            dataset=None if dataset._path is None else str(dataset._path),
+            fingerprint=dataset._fingerprint,
+            model=self._config.model,
+            in_channels=dataset.in_channels,
+            feature_encodings=contents.encodings,
+            subgraphs=contents.subgraphs is not None,
+            task=self._labels.task,
+            class_names=list(self._labels.names),
+            versions={"fast_trainer": fast_trainer.__version__, "torch": str(torch.__version__)},
+        )
+
+    @contextlib.contextmanager
+    def _run_folder(self) -> Iterator[RunFolder]:
+        place = tempfile.TemporaryDirectory() if self._out is None else contextlib.nullcontext(self._out)
+        with place as path:
+            yield RunFolder(Path(path))
+
+
+@contextlib.contextmanager
+def torch_settings(threads: int | None, device: torch.device) -> Iterator[None]:
+    """Sets the thread count, and afterwards restores it and the caller's random state."""
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads or before)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _with_model(config: TrainConfig, model: nn.Module | str | None) -> TrainConfig:
+    """Makes the config describe the model that is really trained, so that it can be built again."""
+    if not isinstance(model, nn.Module):
+        return dataclasses.replace(config, model=absolute_name(model or config.model))
+    home, name = type(model).__module__, type(model).__qualname__
+    for built_in, location in BUILT_IN_MODELS.items():
+        if location == f"{home}:{name}" and isinstance(model, LayeredModel):
+            return dataclasses.replace(config, model=built_in, hidden=model.sizes[1], dropout=model.dropout.p)
+    if home.startswith("_fast_trainer_plugin_"):
+        home = inspect.getfile(type(model))
+    return dataclasses.replace(config, model=f"{home}:{name}")

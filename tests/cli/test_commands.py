@@ -1,0 +1,73 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from fast_trainer.cli._main import _COMMANDS
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in _COMMANDS)])
+def test_help_imports_nothing_heavy(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "fast_trainer", *command, "--help"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "usage: fast-trainer" in result.stdout
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy", "pyarrow"}
+
+
+def test_flags_override_the_config_file_and_the_resolved_config_can_be_reused(cli, tiny, tmp_path):
+    (tmp_path / "c.yaml").write_text("lr: 1e-2\nbatch-size: 500\nfanouts: [3, 3]\nepochs: 9\nreplace: true\n")
+    flags = ["--config", tmp_path / "c.yaml", "--epochs", 1, "--fanouts", "-1,-1", "--json"]
+    first = json.loads(cli("train", tiny, "--out", tmp_path / "a", *flags))
+    resolved = json.loads((tmp_path / "a" / "config.json").read_text())
+    names = ("lr", "batch_size", "fanouts", "epochs", "replace")
+    assert [resolved[name] for name in names] == [0.01, 500, [-1, -1], 1, True]
+    again = cli("train", tiny, "--out", tmp_path / "b", "--config", tmp_path / "a" / "config.json", "--json")
+    assert json.loads(again)["test"] == pytest.approx(first["test"])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("epoch: 3", "did you mean epochs"),
+        ("epochs: three", "option epochs: 'three' is not a whole number"),
+        ("epochs: 3\nepochs: 4", "epochs twice"),
+        ("lr: [", "line 1"),
+        ("- 3", "must map options"),
+        ("model: {name: sage}", "not nested"),
+        ("[" * 5000, "not YAML"),
+        ("format_version: 2", "upgrade"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_config_file_is_explained(cli, tiny, tmp_path, content, message):
+    (tmp_path / "c.yaml").write_text(content)
+    assert message in cli.refuses("train", tiny, "--out", tmp_path / "run", "--config", tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("info absent", "absent does not exist"),
+        ("import absent --out out", "absent does not exist"),
+        ("import synthetic:huge --out out", "tiny, arxiv, products"),
+        ("import pyg:Absent --out out", "no data set class 'Absent'"),
+        ("import synthetic:tiny --out out --random-split 0.9,0.9,0", "--random-split"),
+        ("train TINY --out out --fanouts ten", "'ten' is not a list of numbers"),
+        ("train TINY --out out --batch-size 0", "--batch-size"),
+        ("train TINY --out out --lr nan", "lr is nan"),
+        ("train TINY --out out --dropout 1", "below 1"),
+        ("train TINY --out out --valid-fanouts 5", "one for each layer"),
+        ("train TINY --out out --model absent", "choose from sage"),
+        ("train TINY --out out --select-by rmse", "only accuracy"),
+        ("train TINY --out out --drop-last --batch-size 9999", "no batch"),
+        ("train TINY --out out --config absent.yaml", "absent.yaml"),
+    ],
+)
+def test_bad_input_exits_with_one_line_and_writes_nothing(cli, tiny, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (line,) = cli.refuses(*(tiny if word == "TINY" else word for word in arguments.split())).splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,53 @@
+import pytest
+from hypothesis import settings
+
+from fast_trainer import _native
+from fast_trainer.cli._main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+class Cli:
+    """Runs commands in this process."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def _run(self, arguments):
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, self._capsys.readouterr()
+
+    def __call__(self, *arguments):
+        """Returns the standard output of a command that must succeed."""
+        status, output = self._run(arguments)
+        assert status == 0, output.err
+        return output.out
+
+    def refuses(self, *arguments, status=2):
+        """Returns the message of a command that must fail."""
+        found, output = self._run(arguments)
+        assert (found, output.out) == (status, ""), output.err
+        return output.err[output.err.index("fast-trainer: error:") :]
+
+
+@pytest.fixture
+def cli(capsys):
+    return Cli(capsys)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "tiny"
+    assert main(["import", "synthetic:tiny", "--out", str(path)]) == 0
+    return path
+
+
+@pytest.fixture(params=["vector", "portable"], scope="module")
+def both_instruction_sets(request):
+    _native.force_portable(request.param == "portable")
+    yield
+    _native.force_portable(False)

@@ -1,0 +1,72 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import fast_trainer as ft
+
+ROOT = Path(__file__).resolve().parents[1]
+COMMAND = [sys.executable, "-m", "fast_trainer"]
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"../shared/data/{name} is absent")
+    return path
+
+
+def from_edges(edges, num_nodes, **arrays):
+    """A dataset from (source, target) pairs."""
+    edges = sorted(edges, key=lambda edge: edge[1])
+    indptr = np.searchsorted([target for _, target in edges], np.arange(num_nodes + 1))
+    return ft.Dataset.from_csr(indptr, [source for source, _ in edges], **arrays)
+
+
+def random_dataset(num_nodes=200, degree=6, width=8, classes=3, seed=0, **arrays):
+    """Has loops, parallel edges and nodes without in-edges."""
+    random = np.random.default_rng(seed)
+    indptr = np.concatenate([[0], np.cumsum(random.integers(0, 2 * degree + 1, num_nodes))])
+    x = random.standard_normal((num_nodes, width), np.float32)
+    arrays = {"x": x, "y": x[:, :classes].argmax(axis=1)} | arrays
+    return ft.Dataset.from_csr(indptr, random.integers(0, num_nodes, indptr[-1]), **arrays)
+
+
+def stored_edges(dataset):
+    targets = np.repeat(np.arange(dataset.num_nodes), np.diff(dataset.indptr))
+    return list(zip(dataset.indices.tolist(), targets.tolist(), strict=True))
+
+
+def all_features(dataset):
+    return dataset.features(np.arange(dataset.num_nodes))
+
+
+def as_lists(batch):
+    """Everything in a batch, in a form that compares with ==."""
+    tensors = [batch.n_id, batch.x, batch.y, *(t for b in batch.blocks for t in (b.indptr, b.indices))]
+    return [None if tensor is None else tensor.tolist() for tensor in tensors]
+
+
+def loader_threads():
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        try:
+            names.append(path.read_text().strip())
+        except OSError:
+            continue
+    return names.count("ft-loader")
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def read_summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
