@@ -123,13 +123,12 @@ class SageResInception(LayeredModel):
     def _build(self, widths: list[int], out_channels: int) -> None:
         self.convs.extend(SageLayer(*pair, bias=False) for pair in pairwise(widths))
         self.norms = nn.ModuleList(BatchNorm(width) for width in widths[1:])
-        self.input_residual = nn.Linear(widths[0], widths[1])
         self.output = _mlp(sum(widths[1:]), widths[-1], out_channels)
 
     def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
-        own = x[: block.num_dst]
         update = self.dropout(F.leaky_relu(self.norms[i](self.convs[i](x, block))))
-        return update + (self.input_residual(own) if i == 0 else own)
+        # A shortcut from the raw features would let few labels be memorised without the graph.
+        return update if i == 0 else update + x[: block.num_dst]
 
     def head(self, outputs: Sequence[Tensor]) -> Tensor:
         return self.output(self.dropout(torch.cat(list(outputs), dim=1)))

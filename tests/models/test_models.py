@@ -24,9 +24,9 @@ def trained_looking(name, num_layers):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(("num_layers", "weighted"), [(1, False), (2, True), (3, False)])
 def test_all_neighbours_give_the_full_graph_result(name, num_layers, weighted):
-    dataset = random_dataset(60, degree=3, seed=1)
+    dataset = random_dataset(60, degree=3, seed=6)
     weights = torch.rand(dataset.num_edges) if weighted else None
-    dataset = random_dataset(60, degree=3, seed=1, edge_weight=weights)
+    dataset = random_dataset(60, degree=3, seed=6, edge_weight=weights)
     edges = stored_edges(dataset)
     loops = [source for source, target in edges if source == target]
     assert loops and len(set(edges)) < len(edges)

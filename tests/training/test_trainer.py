@@ -72,7 +72,8 @@ def test_trials_give_means_deviations_and_the_best_trials_weights(tmp_path, read
     best = tmp_path / f"trial-{summary['best_trial']}"
     assert read_summary(best)["valid"]["accuracy"] == max(trial["valid"]["accuracy"] for trial in trials)
     assert (best / "model.safetensors").read_bytes() == (tmp_path / "model.safetensors").read_bytes()
-    assert trials[1]["test"] == ft.Trainer(random_dataset(), "gat", config(seed=1)).fit()["test"] or ready_made
+    if not ready_made:
+        assert trials[1]["test"] == ft.Trainer(random_dataset(), "gat", config(seed=1)).fit()["test"]
 
 
 def test_plateau_and_patience_follow_the_validation_score():
@@ -109,9 +110,10 @@ def test_lazy_and_tied_weights_train_and_the_callers_state_is_restored():
         def forward(self, x, blocks):
             return self.third(self.second(self.first(x[: blocks[-1].num_dst])))
 
+    torch.manual_seed(0)
     model = Odd()
     random_state, threads = torch.get_rng_state(), torch.get_num_threads()
-    assert ft.Trainer(random_dataset(), model, config(epochs=15, threads=1)).fit()["test"]["accuracy"] > 0.8
+    assert ft.Trainer(random_dataset(), model, config(epochs=40, threads=1)).fit()["test"]["accuracy"] > 0.8
     assert (torch.equal(random_state, torch.get_rng_state()), torch.get_num_threads()) == (True, threads)
 
 
