@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/cpu.h"
+#include "ids/text_table.h"
 #include "loading/batch_queue.h"
 
 namespace nb = nanobind;
@@ -243,6 +244,35 @@ void bind_loading(nb::module_& m) {
       .def("close", &HeldQueue::close);
 }
 
+nb::tuple release_texts(TextTable& table) {
+  auto* const texts = new Texts(table.release());
+  texts->bytes.reserve(1);
+  const nb::capsule owner(texts, [](void* held) noexcept { delete static_cast<Texts*>(held); });
+  return nb::make_tuple(nb::ndarray<nb::numpy, int64_t>(texts->offsets.data(), {texts->offsets.size()}, owner),
+                        nb::ndarray<nb::numpy, uint8_t>(texts->bytes.data(), {texts->bytes.size()}, owner));
+}
+
+// These keep the GIL, which is what keeps two threads out of one table.
+void bind_ids(nb::module_& m) {
+  nb::class_<TextTable>(m, "TextTable")
+      .def(nb::init<>())
+      .def_prop_ro("size", [](const TextTable& table) { return table.texts().size(); })
+      .def(
+          "number",
+          [](TextTable& table, Ids offsets, Vector<const uint8_t> bytes, bool add, Vector<int64_t> out) {
+            table.number(span_of(offsets), {reinterpret_cast<const char*>(bytes.data()), bytes.size()}, add,
+                         span_of(out));
+          },
+          "offsets"_a.noconvert(), "bytes"_a.noconvert(), "add"_a, "out"_a.noconvert())
+      .def("text",
+           [](const TextTable& table, int64_t number) {
+             if (number < 0 || number >= table.texts().size()) throw nb::index_error();
+             const std::string_view text = table.texts()[number];
+             return nb::bytes(text.data(), text.size());
+           })
+      .def("release", &release_texts);
+}
+
 }  // namespace
 }  // namespace ft
 
@@ -255,4 +285,5 @@ NB_MODULE(_native, m) {
   ft::bind_sampling(m);
   ft::bind_batches(m);
   ft::bind_loading(m);
+  ft::bind_ids(m);
 }

@@ -4,10 +4,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <random>
 #include <set>
 
 #include "common/cpu.h"
+#include "ids/text_table.h"
 #include "loading/batch_queue.h"
 
 #define CHECK(condition)                                                \
@@ -152,6 +154,28 @@ void queues_keep_order_and_stop_anywhere() {
   }
 }
 
+void texts_are_numbered_as_a_map_would() {
+  TextTable table;
+  std::map<std::string, int64_t> expected;
+  for (int round = 0; round < 200; ++round) {
+    Texts texts;
+    for (int64_t k = between(0, 100); k > 0; --k) {
+      for (int64_t length = between(0, 4); length > 0; --length) texts.bytes.push_back(between(0, 9));
+      texts.offsets.push_back(std::ssize(texts.bytes));
+    }
+    const bool add = round % 3 != 0;
+    std::vector<int64_t> numbers(texts.size());
+    table.number(texts.offsets, texts.bytes, add, numbers);
+    for (int64_t i = 0; i < texts.size(); ++i) {
+      const std::string text(texts[i]);
+      if (add) expected.emplace(text, expected.size());
+      CHECK(numbers[i] == (expected.contains(text) ? expected[text] : TextTable::kAbsent));
+    }
+  }
+  const Texts all = table.release();
+  for (const auto& [text, number] : expected) CHECK(all[number] == text);
+}
+
 }  // namespace
 }  // namespace ft
 
@@ -164,5 +188,6 @@ int main() {
   ft::damage_is_refused_or_harmless();
   ft::queues_keep_order_and_stop_anywhere();
   ft::gathers_stay_inside_their_rows();
+  ft::texts_are_numbered_as_a_map_would();
   std::puts("The C++ core passed under the sanitizers.");
 }

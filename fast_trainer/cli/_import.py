@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from fast_trainer.cli._flags import add_flags, given_flags
-from fast_trainer.cli._printing import dataset_rows, print_rows
+from fast_trainer.cli._printing import dataset_rows, print_rows, print_warnings
 from fast_trainer.data.importers._config import ImportConfig
 
 
@@ -12,7 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="an OGB folder, ogb:ogbn-arxiv, pyg:Planetoid/Cora, or synthetic:tiny, arxiv or products",
+        help="an edge table (CSV, TSV, text, Parquet); .npz; an OGB, SubGNN, Elliptic2 or SALIENT folder; "
+        "ogb:ogbn-arxiv, pyg:Planetoid/Cora, or synthetic:tiny, arxiv or products",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DATASET", help="the folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace a dataset that is already there")
@@ -26,11 +27,12 @@ def run(arguments: argparse.Namespace) -> None:
     from fast_trainer.data.importers._sources import import_dataset
 
     out = arguments.out.resolve()
-    notes = import_dataset(arguments.source, arguments.out, config, arguments.overwrite)
+    job = import_dataset(arguments.source, arguments.out, config, arguments.overwrite)
     facts = describe(Dataset.open(out))
     if facts["num_nodes_without_in_edges"] > facts["num_isolated_nodes"]:
-        notes.append(
+        job.notes.append(
             f"{facts['num_nodes_without_in_edges']:,} nodes have no in-edges, so they see no neighbours; "
             "if the edges have no direction, import with --undirected"
         )
-    print_rows([("dataset", str(arguments.out)), *dataset_rows(facts), *(("note", note) for note in notes)])
+    print_rows([("dataset", str(arguments.out)), *dataset_rows(facts), *(("note", note) for note in job.notes)])
+    print_warnings(job.warnings)

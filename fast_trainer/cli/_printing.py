@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,11 @@ def printable(text: str) -> str:
 def print_rows(rows: Iterable[tuple[str, str]]) -> None:
     for name, value in rows:
         print(f"{name:<10} {printable(value)}")
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"fast-trainer: warning: {printable(warning)}", file=sys.stderr)
 
 
 def _counts(counts: dict[str, int]) -> str:
@@ -42,4 +48,6 @@ def dataset_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     rows.append(("task", task))
     if facts["class_counts"]:
         rows.append(("classes", f"{facts['num_classes']:,} ({_counts(facts['class_counts'])})"))
+    if facts["task"] == "binary":
+        rows.append(("positive", list(facts["class_counts"])[-1]))
     return [*rows, ("splits", _counts(facts["splits"]))]

@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ PathLike = str | os.PathLike[str]
 
 _PARTIAL = ".partial-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def scratch_folder(beside: Path) -> tempfile.TemporaryDirectory[str]:
+    """On the disk of the results, since the system's temporary folder may be small or in memory."""
+    return tempfile.TemporaryDirectory(prefix=f".scratch{_PARTIAL}", dir=beside)
 
 
 def is_partial(path: Path) -> bool:

@@ -102,17 +102,29 @@ class NpyWriter:
     def __init__(self, path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
         self.num_rows = 0
         self._path, self._dtype, self._row_shape = path, np.dtype(dtype), row_shape
+        self._pending = bytearray()
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(bytes(_HEADER_BYTES))
 
     def append(self, rows: np.ndarray) -> None:
         assert rows.shape[1:] == self._row_shape
-        with self._path.open("ab") as file:
-            file.write(packed(rows, self._dtype).reshape(-1).view(np.uint8).data)
+        content = packed(rows, self._dtype).reshape(-1).view(np.uint8).data
         self.num_rows += len(rows)
+        if self._pending or len(content) < CHUNK_BYTES // 2:
+            self._pending += content
+        else:
+            self._write(content)
+        if len(self._pending) >= CHUNK_BYTES:
+            self._write(self._pending)
+
+    def _write(self, content: bytearray | memoryview) -> None:
+        with self._path.open("ab") as file:
+            file.write(content)
+        self._pending = bytearray()
 
     def finish(self) -> np.ndarray:
         """Completes the file and maps it."""
+        self._write(self._pending)
         shape = (self.num_rows, *map(int, self._row_shape))
         with self._path.open("r+b") as file:
             header = {"descr": self._dtype.str, "fortran_order": False, "shape": shape}

@@ -1,6 +1,6 @@
 """Everything that a dataset holds. `Dataset` is the public face of this record."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -53,6 +53,9 @@ class Contents:
     subgraph_ids: Ragged | None = None
     encodings: list[dict[str, Any]] | None = None
     """How a node table's columns became the features."""
+
+    def changed(self, **fields: Any) -> "Contents":
+        return replace(self, **fields)
 
     @property
     def num_examples(self) -> int:

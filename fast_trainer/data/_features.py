@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.data._arrays import NpyWriter, as_numpy, packed, row_chunks
+from fast_trainer.data._arrays import NpyWriter, as_numpy, packed, row_chunks, rows_per_chunk
 from fast_trainer.data._graph import Graph
 
 STORAGE: dict[str, np.dtype] = {
@@ -20,6 +20,8 @@ STORAGE: dict[str, np.dtype] = {
 MAX_FEATURES = 1_000_000
 NUM_DEGREE_FEATURES = 4
 
+Encoding = dict[str, Any]
+"""How one column of a node table became features; see docs/formats.md."""
 Locate = Callable[[int, int], str]
 """Names a cell, given its row and column, in the words of the source it came from."""
 
@@ -33,6 +35,10 @@ class Features:
     @property
     def width(self) -> int:
         return self.rows.shape[1]
+
+
+def encoded_width(encoding: Encoding) -> int:
+    return len(encoding["values"]) if encoding["kind"] == "category" else 1
 
 
 def narrow(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -59,6 +65,11 @@ def _first_not_finite(stored: np.ndarray, dtype: str) -> tuple[int, int] | None:
         exponent = 0x7F80 if dtype == "bfloat16" else 0x7C00
         finite = stored.view(np.uint16) & exponent != exponent
     return None if finite.all() else divmod(int(np.argmin(finite)), stored.shape[1])
+
+
+def check_feature_count(width: int) -> None:
+    if width > MAX_FEATURES:
+        raise InputError(f"There are {width:,} features; the limit is {MAX_FEATURES:,}.")
 
 
 def check_table(values: np.ndarray, num_nodes: int, name: str) -> np.ndarray:
@@ -98,23 +109,26 @@ class FeatureWriter:
     """None keeps float16 and makes all else float32."""
     fill: float | None
 
-    def write(self, chunks: Iterable[np.ndarray], locate: Locate) -> Features | None:
-        writer, dtype = None, self.dtype or "float32"
+    def write(self, chunks: Iterable[np.ndarray], locate: Locate, least_rows: int = 0) -> Features | None:
+        """Adds rows of zeros up to `least_rows`."""
+        writer, dtype, width = None, self.dtype or "float32", 0
         for chunk in chunks:
             if writer is None:
-                if chunk.shape[1] > MAX_FEATURES:
-                    raise InputError(f"There are {chunk.shape[1]:,} features; the limit is {MAX_FEATURES:,}.")
+                check_feature_count(width := chunk.shape[1])
                 dtype = self.dtype or ("float16" if chunk.dtype == np.float16 else "float32")
-                writer = NpyWriter(self.path, STORAGE[dtype], chunk.shape[1:])
+                writer = NpyWriter(self.path, STORAGE[dtype], (width,))
             writer.append(self._stored(chunk, dtype, writer.num_rows, locate))
-        if writer is None:
+        if writer is None or width == 0:
             return None
-        features = Features(writer.finish(), dtype)
-        return features if features.width else None
+        while (missing := least_rows - writer.num_rows) > 0:
+            writer.append(np.zeros((min(missing, rows_per_chunk(4 * width)), width), STORAGE[dtype]))
+        return Features(writer.finish(), dtype)
 
-    def write_array(self, values: np.ndarray, num_nodes: int, name: str) -> Features | None:
-        chunks = (chunk for _, chunk in row_chunks(check_table(values, num_nodes, name)))
-        return self.write(chunks, lambda row, column: f"{name}, row {row}, column {column} (counted from 0)")
+    def write_array(self, values: np.ndarray, num_rows: int, name: str, least_rows: int = 0) -> Features | None:
+        chunks = (chunk for _, chunk in row_chunks(check_table(values, num_rows, name)))
+        return self.write(
+            chunks, lambda row, column: f"{name}, row {row}, column {column} (counted from 0)", least_rows
+        )
 
     def _stored(self, chunk: np.ndarray, dtype: str, first_row: int, locate: Locate) -> np.ndarray:
         if self.fill is not None and chunk.dtype.kind == "f":

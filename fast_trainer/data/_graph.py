@@ -91,11 +91,14 @@ class Graph:
         if self.weights is not None and self.weights.shape != (self.num_edges,):
             raise InputError(f"There are {self.num_edges} edges, but weights of shape {self.weights.shape}.")
 
-    def check(self) -> None:
+    def check_indptr(self) -> None:
         self.check_ends()
         falls = np.flatnonzero(self.indptr[1:] < self.indptr[:-1])
         if len(falls):
             raise InputError(f"indptr must not decrease, but does after position {falls[0]}.")
+
+    def check(self) -> None:
+        self.check_indptr()
         bad = first_outside(self.indices, 0, self.num_nodes)
         if bad is not None:
             raise InputError(f"indices[{bad}] is {self.indices[bad]}, but there are {self.num_nodes} nodes.")

@@ -35,6 +35,13 @@ class Labels:
             return values != NO_CLASS
         return ~np.isnan(values) if values.ndim == 1 else ~np.isnan(values).all(axis=1)
 
+    def spread(self, rows: np.ndarray, examples: np.ndarray, num_examples: int) -> "Labels":
+        """Gives examples[i] the labels in rows[i], and all other examples none."""
+        shape = (num_examples, *self.values.shape[1:])
+        values = np.full(shape, NO_CLASS if self.has_classes else np.nan, self.values.dtype)
+        values[examples] = self.values[rows]
+        return Labels(values, self.task, self.names)
+
     def check_shape(self, num_examples: int) -> None:
         if self.task not in TASKS:
             raise InputError(f"The task {self.task!r} is unknown.")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.models._layers import BatchNorm, GatLayer, GcnLayer, GinLayer, SageLayer
+from fast_trainer.models._layers import BatchNorm, GatLayer, GcnLayer, GinLayer, SageLayer, SumLayer
 from fast_trainer.sampling._block import Block
 
 
@@ -132,3 +132,17 @@ class SageResInception(LayeredModel):
 
     def head(self, outputs: Sequence[Tensor]) -> Tensor:
         return self.output(self.dropout(torch.cat(list(outputs), dim=1)))
+
+
+class Glass(LayeredModel):
+    """For subgraphs, after GLASS (Wang and Zhang, 2022): sums, so that it can count marked neighbours."""
+
+    def _build(self, widths: list[int], out_channels: int) -> None:
+        self.convs.extend(SumLayer(*pair) for pair in pairwise(widths))
+        self.output = nn.Linear(sum(widths[1:]), out_channels)
+
+    def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
+        return self.dropout(F.elu(self.convs[i](x, block)))
+
+    def head(self, outputs: Sequence[Tensor]) -> Tensor:
+        return self.output(torch.cat(list(outputs), dim=1))

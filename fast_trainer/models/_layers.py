@@ -77,6 +77,18 @@ class GinLayer(nn.Module):
         return self.nn(neighbour_sum(x, block) + x[: block.num_dst])
 
 
+class SumLayer(nn.Module):
+    """PyG's GraphConv with batch norm on its inputs, so that a rare count weighs as much as a large one."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.norm = BatchNorm(2 * in_channels)
+        self.lin = nn.Linear(2 * in_channels, out_channels)
+
+    def forward(self, x: Tensor, block: Block) -> Tensor:
+        return self.lin(self.norm(torch.cat([x[: block.num_dst], neighbour_sum(x, block)], dim=1)))
+
+
 class GatLayer(nn.Module):
     """PyG's GATConv. Both sums of the softmax are scaled up to the whole neighbourhood."""
 

@@ -17,6 +17,7 @@ BUILT_IN_MODELS = {
     "gin": "fast_trainer.models._gnns:Gin",
     "jknet": "fast_trainer.models._gnns:JkNet",
     "sage-res-inception": "fast_trainer.models._gnns:SageResInception",
+    "glass": "fast_trainer.models._gnns:Glass",
 }
 _MODELS: Registry[Any] = Registry("model", BUILT_IN_MODELS)
 

@@ -8,6 +8,7 @@ from fast_trainer.core._options import (
     boolean,
     check_options,
     fanout_list,
+    flag_name,
     not_negative,
     number,
     one_of,
@@ -21,6 +22,8 @@ from fast_trainer.core._options import (
 from fast_trainer.models._registry import BUILT_IN_MODELS
 
 METRICS = ("accuracy", "micro_f1", "binary_f1", "auroc", "pr_auc", "rmse", "mae", "loss")
+
+INFERENCE = ("sampled", "layerwise")
 
 FREE_ON_RESUME = frozenset(
     {"epochs", "patience", "valid_batch_size", "test_fanouts", "test_batch_size", "test_inference"}
@@ -48,15 +51,16 @@ class TrainConfig:
 
     model: str = option("sage", f"{', '.join(BUILT_IN_MODELS)}, file.py:Class or module:Class", text, "NAME")
     hidden: int = option(128, "width of the hidden layers", whole(1, 1 << 20))
-    dropout: float = option(0.5, "share of hidden values dropped in training", _below_one, "P")
+    dropout: float | None = option(None, "share of hidden values dropped (default: 0.5; subgraphs: 0)", _below_one, "P")
     pooling: str = option("sum", "how a subgraph's members are pooled: sum, mean or max", one_of("sum", "mean", "max"))
 
-    fanouts: Sequence[int] = option(
-        (15, 10, 5),
-        "neighbours drawn at each hop, from the seeds outwards, one a layer; -1 takes all",
+    fanouts: Sequence[int] | None = option(
+        None,
+        "neighbours drawn at each hop, from the seeds outwards, one a layer; -1 takes all "
+        "(default: 15,10,5; subgraphs: 200)",
         fanout_list,
     )
-    batch_size: int = option(1024, "examples a step", whole(1))
+    batch_size: int | None = option(None, "examples a step (default: 1024; subgraphs: 32)", whole(1))
     replace: bool = option(False, "draw training neighbours with replacement", boolean)
     drop_last: bool = option(False, "leave out an epoch's last batch if it is short", boolean)
     replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
@@ -88,6 +92,9 @@ class TrainConfig:
     valid_batch_size: int | None = option(None, "for validation (default: --batch-size)", whole(1))
     test_fanouts: Sequence[int] | None = option(None, "for the final test (default: as validation)", fanout_list)
     test_batch_size: int | None = option(None, "for the final test (default: as validation)", whole(1))
+    test_inference: str = option(
+        "sampled", "the final test: sampled, or layerwise over all neighbours", one_of(*INFERENCE), "HOW"
+    )
 
     device: str = option("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one", text, "D")
     threads: int | None = option(None, "compute threads (default: torch's choice)", thread_count)
@@ -100,28 +107,48 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
-        for name in ("valid_fanouts", "test_fanouts"):
-            fanouts = getattr(self, name)
-            if fanouts is not None and len(fanouts) != len(self.fanouts):
-                raise InputError(
-                    f"{name} has {len(fanouts)} entries and fanouts has {len(self.fanouts)}, "
-                    "but each needs one for each layer."
-                )
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Sampling:
     fanouts: Sequence[int]
     batch_size: int
 
 
-def validation_of(config: TrainConfig) -> Evaluation:
-    return Evaluation(config.valid_fanouts or config.fanouts, config.valid_batch_size or config.batch_size)
+# Each subgraph is sampled by itself, and what matters is who is next to a member: few, wide hops.
+_SUBGRAPH_DEFAULTS = {"fanouts": (200,), "batch_size": 32, "dropout": 0.0}
+_NODE_DEFAULTS = {"fanouts": (15, 10, 5), "batch_size": 1024, "dropout": 0.5}
 
 
-def final_test_of(config: TrainConfig) -> Evaluation:
+def resolved(config: TrainConfig, subgraphs: bool) -> TrainConfig:
+    """Fills in the defaults that depend on the dataset."""
+    defaults: dict[str, Any] = _SUBGRAPH_DEFAULTS if subgraphs else _NODE_DEFAULTS
+    config = dataclasses.replace(config, **{name: defaults[name] for name in defaults if getattr(config, name) is None})
+    for name in ("valid_fanouts", "test_fanouts"):
+        check_depth(name, getattr(config, name), config)
+    return config
+
+
+def check_depth(name: str, fanouts: Sequence[int] | None, config: TrainConfig) -> None:
+    num_layers = len(training_of(config).fanouts)
+    if fanouts is not None and len(fanouts) != num_layers:
+        raise InputError(f"{flag_name(name)} has {len(fanouts)} entries, but needs one for each layer: {num_layers}.")
+
+
+def training_of(config: TrainConfig) -> Sampling:
+    """Requires a resolved config."""
+    assert config.fanouts is not None and config.batch_size is not None
+    return Sampling(config.fanouts, config.batch_size)
+
+
+def validation_of(config: TrainConfig) -> Sampling:
+    training = training_of(config)
+    return Sampling(config.valid_fanouts or training.fanouts, config.valid_batch_size or training.batch_size)
+
+
+def final_test_of(config: TrainConfig) -> Sampling:
     validation = validation_of(config)
-    return Evaluation(config.test_fanouts or validation.fanouts, config.test_batch_size or validation.batch_size)
+    return Sampling(config.test_fanouts or validation.fanouts, config.test_batch_size or validation.batch_size)
 
 
 def config_from_options(options: dict[str, Any], origin: object) -> TrainConfig:

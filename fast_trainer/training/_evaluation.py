@@ -3,25 +3,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fast_trainer.core._errors import TrainingError
-from fast_trainer.training._tasks import Task
+from fast_trainer.data._labels import Labels
+from fast_trainer.training._inference import Result
+from fast_trainer.training._learner import Learner
 
 _LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
-def score_outputs(task: Task, outputs_and_labels: Iterable[tuple[Tensor, Tensor]]) -> dict[str, Any]:
+@torch.no_grad()
+def evaluate(learner: Learner, truth: Labels, results: Iterable[Result]) -> dict[str, Any]:
     """`count`, `loss` and the task's metrics, over all examples together."""
-    loss, weight = 0.0, 0.0
+    task, loss, weight = learner.task, 0.0, 0.0
     kept, labels = [], []
-    for outputs, y in outputs_and_labels:
-        if not torch.isfinite(outputs).all():
-            raise TrainingError("The model's outputs are no longer finite; lower --lr, or rescale the features.")
-        batch_loss, batch_weight = task.loss(outputs, y)
+    for examples, outputs, _ in results:
+        labels.append(truth.values[examples])
+        batch_loss, batch_weight = task.loss(outputs, torch.from_numpy(labels[-1]).to(outputs.device))
         loss, weight = loss + batch_loss.item(), weight + batch_weight.item()
         kept.append(task.for_metrics(outputs).cpu().numpy().copy())
-        labels.append(y.cpu().numpy().copy())
     if not labels:
         return {"count": 0}
     if not np.isfinite(loss):

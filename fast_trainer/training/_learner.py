@@ -1,5 +1,6 @@
 """A model together with its task: the module that the loop trains."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -7,20 +8,43 @@ from torch import Tensor, nn
 
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, first_line, shown
+from fast_trainer.training._readout import SubgraphReadout
 from fast_trainer.training._tasks import Task
-
-_TASK_PREFIX = "_task."
 
 
 class Learner(nn.Module):
     """Maps a batch to a row of outputs for each example."""
 
-    def __init__(self, model: nn.Module, task: Task) -> None:
+    def __init__(self, model: nn.Module, task: Task, readout: SubgraphReadout | None = None) -> None:
         super().__init__()
-        self.model, self.task = model, task
+        self.model, self.task, self.readout = model, task, readout
 
     def forward(self, batch: Batch) -> Tensor:
-        return _checked(self.model(batch.x, batch.blocks), batch.blocks[-1].num_dst, self.task.num_outputs)
+        if self.readout is not None:
+            return self.readout(self._pooled(batch, self.readout))
+        return self.checked(self.model(batch.x, batch.blocks), batch.batch_size)
+
+    def with_embeddings(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The outputs, and the last hidden values that the model lets us see."""
+        if self.readout is not None:
+            pooled = self._pooled(batch, self.readout)
+            return self.readout(pooled), pooled
+        outputs = self(batch)
+        if not has_layer_hooks(self.model):
+            return outputs, outputs
+        hooks: Any = self.model
+        x, layer_outputs = batch.x, []
+        for i, block in enumerate(batch.blocks):
+            x = hooks.layer(i, x, block)
+            layer_outputs.append(x[: batch.batch_size])
+        return outputs, embedding_among(layer_outputs, hooks.head(layer_outputs))
+
+    def checked(self, outputs: Any, num_seeds: int) -> Tensor:
+        return _checked(outputs, num_seeds, self.task.num_outputs)
+
+    def _pooled(self, batch: Batch, readout: SubgraphReadout) -> Tensor:
+        members = _checked(self.model(batch.x, batch.blocks), batch.blocks[-1].num_dst, None)
+        return readout.pool(members, batch.seed_ptr)
 
     def weights(self) -> dict[str, Tensor]:
         """Host copies. The model's own names are unchanged, so that it can load them."""
@@ -40,8 +64,18 @@ class Learner(nn.Module):
             raise InputError(f"The run's weights do not fit the model: {detail}.") from error
 
 
+def has_layer_hooks(model: nn.Module) -> bool:
+    # A submodule that happens to be called `layer` is no hook.
+    return inspect.ismethod(getattr(model, "layer", None)) and callable(getattr(model, "head", None))
+
+
+def embedding_among(layer_outputs: list[Tensor], head_output: Tensor) -> Tensor:
+    """The last layer's output, or the one before where the last layer already gives the scores."""
+    return layer_outputs[-2 if head_output is layer_outputs[-1] and len(layer_outputs) > 1 else -1]
+
+
 def _stored_name(name: str) -> str:
-    return name.removeprefix("model.") if name.startswith("model.") else _TASK_PREFIX + name.removeprefix("task.")
+    return name.removeprefix("model.") if name.startswith("model.") else f"_{name}"
 
 
 def _checked(outputs: Any, num_seeds: int, width: int | None) -> Tensor:

@@ -35,6 +35,7 @@ class RunRecord:
     """None for a dataset that was never saved."""
     fingerprint: str
     model: str
+    num_features: int
     in_channels: int
     feature_encodings: list[dict[str, Any]] | None
     subgraphs: bool

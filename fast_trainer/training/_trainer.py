@@ -2,7 +2,7 @@ import contextlib
 import dataclasses
 import inspect
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,19 @@ from torch import nn
 import fast_trainer
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import PathLike
-from fast_trainer.core._progress import progress_bar
 from fast_trainer.core._registry import absolute_name
 from fast_trainer.data._dataset import Dataset
 from fast_trainer.data._splits import STANDARD_SPLITS
 from fast_trainer.loading._device import usable_device
-from fast_trainer.loading._loader import EvaluationLoader, Loader
+from fast_trainer.loading._loader import Loader
 from fast_trainer.models._gnns import LayeredModel
-from fast_trainer.models._registry import BUILT_IN_MODELS, build_model
+from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.sampling._keys import Purpose, random_key
+from fast_trainer.training._building import build_learner
 from fast_trainer.training._checkpoint import load_tensors, save_tensors
-from fast_trainer.training._config import Evaluation, TrainConfig, final_test_of, validation_of
-from fast_trainer.training._inference import evaluate, evaluation_loader, loader_options
+from fast_trainer.training._config import TrainConfig, final_test_of, resolved, training_of, validation_of
+from fast_trainer.training._evaluation import evaluate
+from fast_trainer.training._inference import Inference, Result, loader_options
 from fast_trainer.training._learner import Learner, reset_parameters
 from fast_trainer.training._loop import Loop, Trial, seed_torch
 from fast_trainer.training._run_folder import RunFolder, RunRecord, TrialFolder
@@ -62,7 +63,7 @@ class Trainer:
             raise InputError("The dataset has no labels, so there is nothing to train on; import it with labels.")
         dataset._check()
         self._dataset, self._labels = dataset, labels
-        self._config = _with_model(config or TrainConfig(), model)
+        self._config = resolved(_with_model(config or TrainConfig(), model), dataset._contents.subgraphs is not None)
         self._given_model = self._model = model if isinstance(model, nn.Module) else None
         self._out, self._resume, self._overwrite = out, resume, overwrite
         self._device = usable_device(self._config.device)
@@ -101,32 +102,38 @@ class Trainer:
         name = "training" if config.trials == 1 else f"trial {index + 1}/{config.trials}"
         best, epochs = self._train(name, seed, learner, folder)
         save_tensors(folder.weights, learner.weights(), seed=seed)
-        loader = self._evaluation_loader(self._examples["test"], final_test_of(config), seed)
-        with progress_bar("testing", len(loader), "batch", disable=not config.progress) as bar:
-            test = evaluate(learner, loader, bar.update)
+        inference = Inference(learner, self._dataset, seed, loader_options(config, self._device), config.progress)
+        results: Iterable[Result]
+        if config.test_inference == "layerwise":
+            results = inference.layerwise(self._examples["test"], len(training_of(config).fanouts), folder.path)
+        else:
+            results = inference.sampled(self._examples["test"], final_test_of(config))
+        test = evaluate(learner, self._labels, results)
         facts = {"selected_by": self._metric, "best_epoch": best["epoch"], "epochs": epochs, "seed": seed}
         folder.write_summary({"valid": best["valid"], "test": test, **facts})
 
     def _train(self, name: str, seed: int, learner: Learner, folder: TrialFolder) -> tuple[dict[str, Any], int]:
-        config = self._config
+        config, training, options = self._config, training_of(self._config), loader_options(self._config, self._device)
         source = Loader(
             self._dataset,
             self._examples["train"],
-            config.fanouts,
-            config.batch_size,
+            training.fanouts,
+            training.batch_size,
             seed=seed,
             replace=config.replace,
             drop_last=config.drop_last,
             replay=config.replay,
-            **loader_options(config, self._device),
+            **options,
         )
-        validation = self._evaluation_loader(self._examples["valid"], validation_of(config), seed)
+        validation = Inference(learner, self._dataset, seed, options).sampled(
+            self._examples["valid"], validation_of(config)
+        )
         trial = Trial(
             name=name,
             seed=seed,
             learner=learner,
             source=source,
-            validate=lambda: evaluate(learner, validation),
+            validate=lambda: evaluate(learner, self._labels, validation),
             metric=self._metric,
             device=self._device,
             folder=folder,
@@ -135,30 +142,17 @@ class Trainer:
         return loop.run(), loop.epochs_done
 
     def _new_learner(self, index: int) -> Learner:
-        config, labels, model = self._config, self._labels, self._given_model
-        key = random_key(self._seed(index), Purpose.INITIAL_WEIGHTS)
-        if model is None:
-            seed_torch(key, self._device)
-            sizes = (self._dataset.in_channels, config.hidden, len(labels.names), len(config.fanouts))
-            model = build_model(config.model, *sizes, dropout=config.dropout)
-        task = TASK_TYPES[labels.task](len(labels.names))
-        task.adapt(labels.values[self._examples["train"]], config.class_weights)
-        learner = Learner(model, task).to(self._device)
-        seed_torch(key + 1, self._device)
-        self._dry_run(learner)
+        config, key = self._config, random_key(self._seed(index), Purpose.INITIAL_WEIGHTS)
+        seed_torch(key, self._device)
+        learner = build_learner(config, self._record(), self._given_model).to(self._device)
+        learner.task.adapt(self._labels.values[self._examples["train"]], config.class_weights)
+        inference = Inference(learner, self._dataset, 0, loader_options(config, self._device))
+        if config.test_inference == "layerwise":
+            inference.check_layerwise()
+        inference.dry_run(self._examples["train"], len(training_of(config).fanouts))
         if self._given_model is not None and index > 0:
             reset_parameters(learner)
         return learner
-
-    def _dry_run(self, learner: Learner) -> None:
-        """Checks the shape of the outputs, and gives lazy layers their sizes."""
-        how = Evaluation([1] * len(self._config.fanouts), batch_size=2)
-        (batch,) = self._evaluation_loader(self._examples["train"][:2], how, 0)
-        with torch.no_grad():
-            learner.eval()(batch)
-
-    def _evaluation_loader(self, examples: np.ndarray, how: Evaluation, seed: int) -> EvaluationLoader:
-        return evaluation_loader(self._dataset, examples, how, seed, loader_options(self._config, self._device))
 
     def _seed(self, trial_index: int) -> int:
         return (self._config.seed + trial_index) % 2**64
@@ -169,9 +163,11 @@ class Trainer:
 
     def _check_options(self) -> None:
         config, task, num_training = self._config, self._labels.task, len(self._examples["train"])
+        if len(self._labels.names) == 1 and self._labels.has_classes:
+            raise InputError(f"Every label is {self._labels.names[0]!r}, so there is nothing to learn.")
         if num_training == 0:
             raise InputError("The split train has no labelled examples; import the data with --random-split.")
-        if config.drop_last and num_training < config.batch_size:
+        if config.drop_last and num_training < training_of(config).batch_size:
             raise InputError(f"With drop_last, {num_training} examples make no batch of {config.batch_size}.")
         if self._metric not in (allowed := (*TASK_TYPES[task].metric_names, "loss")):
             raise InputError(f"select_by is {self._metric}, but a {task} task has only {', '.join(allowed)}.")
@@ -184,6 +180,7 @@ class Trainer:
             dataset=None if dataset._path is None else str(dataset._path),
             fingerprint=dataset._fingerprint,
             model=self._config.model,
+            num_features=dataset.num_features,
             in_channels=dataset.in_channels,
             feature_encodings=contents.encodings,
             subgraphs=contents.subgraphs is not None,

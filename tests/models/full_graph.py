@@ -26,7 +26,8 @@ def full_graph_outputs(name, model, x, edge_index, edge_weight=None):
     for i, conv in enumerate(model.convs):
         result = pyg_layer(name, conv)(x, edge_index, *([edge_weight] if name == "gcn" else []))
         if name == "sage-res-inception":
-            x = F.leaky_relu(model.norms[i](result)) + (x if i else 0)
+            residual = x if i else 0
+            x = F.leaky_relu(model.norms[i](result)) + residual
         else:
             x = result.relu()
         outputs.append(x)

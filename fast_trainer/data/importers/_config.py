@@ -5,6 +5,14 @@ from typing import Any
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import boolean, check_options, number, one_of, option, random_seed, text
 
+DELIMITER_WORDS = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+def _delimiter(name: str, value: str) -> str:
+    if value not in DELIMITER_WORDS and not (len(value) == 1 and value.isascii() and value not in '"\r\n'):
+        raise InputError(f"--delimiter is {shown(value)}, but must be one character, tab or space.")
+    return value
+
 
 def _fractions(name: str, value: Any) -> Sequence[float]:
     if len(value) != 3 or not all(0 <= part <= 1 for part in value) or not 0 < sum(value) <= 1 + 1e-9:
@@ -13,6 +21,13 @@ def _fractions(name: str, value: Any) -> Sequence[float]:
             "that add up to at most 1, such as 0.6,0.2,0.2."
         )
     return tuple(value)
+
+
+EDGE_TABLE_OPTIONS = (
+    *("nodes", "features", "labels", "edge_header", "node_header"),
+    *(f"{role}_column" for role in ("id", "label", "split", "source", "target", "weight")),
+)
+"""The options that no other kind of source has a use for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +58,31 @@ class ImportConfig:
         None, "where ogb: and pyg: sources keep their downloads (default: ~/.cache/fast-trainer)", text, "DIR"
     )
     mirror: str | None = option(None, "download ogb: archives from this folder URL", text, "URL")
+
+    nodes: str | None = option(None, "a table with a row for each node", text, "FILE")
+    id_column: str | None = option(None, "the nodes' ids (default: the column named id, or the first)", text, "C")
+    label_column: str | None = option(None, "a name or a position such as -1; several with commas", text, "C")
+    split_column: str | None = option(None, "holds train, valid, test or nothing", text, "C")
+    source_column: str | None = option(None, "where edges start (default: by its name, or the first)", text, "C")
+    target_column: str | None = option(None, "where edges end (default: by its name, or the second)", text, "C")
+    weight_column: str | None = option(None, "the edges' weights", text, "C")
+    features: str | None = option(
+        None, "in place of the node table's columns: .npy, a table of numbers, or JSON lists", text, "FILE"
+    )
+    labels: str | None = option(None, ".npy, a table with a row a node, or a table of ids and labels", text, "FILE")
+    edge_header: bool | None = option(None, "whether the edge table has a header (default: judged)", boolean)
+    node_header: bool | None = option(None, "whether the node table has a header (default: judged)", boolean)
+
+    dangling: str = option(
+        "error", "for an id that the nodes lack: error, drop or add", one_of("error", "drop", "add"), "RULE"
+    )
+    standardize: bool = option(True, "give numeric columns mean 0 and deviation 1", boolean)
+    categorical_columns: str | None = option(None, "encode these columns as categories", text, "C,C")
+    ignore_columns: str | None = option(None, "leave these columns out of the features", text, "C,C")
+    missing_label: str | None = option(None, "a label that means no label, such as unknown or -1", text, "TEXT")
+    positive_class: str | None = option(None, "which of two classes F1 and PR-AUC are about", text, "TEXT")
+    delimiter: str | None = option(None, "a character, tab or space (default: judged)", _delimiter, "CHAR")
+    decimal: str | None = option(None, "the decimal mark, . or , (default: judged)", one_of(".", ","), "CHAR")
 
     def __post_init__(self) -> None:
         check_options(self)

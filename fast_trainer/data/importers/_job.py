@@ -1,6 +1,8 @@
 import os
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,9 @@ from fast_trainer.data._arrays import first_outside, release_pages, whole_number
 from fast_trainer.data._edge_sorter import EdgeSorter, check_node_count
 from fast_trainer.data._features import FeatureWriter
 from fast_trainer.data._graph import Graph
-from fast_trainer.data.importers._config import ImportConfig
+from fast_trainer.data.importers._config import DELIMITER_WORDS, ImportConfig
+from fast_trainer.data.tables._open import open_table
+from fast_trainer.data.tables._table import Expectation, Table, is_position, plain_name
 
 _EDGES_PER_CHUNK = 1 << 22
 
@@ -23,6 +27,28 @@ class ImportJob:
     """Removed when the import ends, and on the same disk as its result."""
     notes: list[str] = field(default_factory=list)
     """What the importer understood, for the user to check."""
+    warnings: list[str] = field(default_factory=list)
+
+    def with_options(self, **options: Any) -> "ImportJob":
+        return replace(self, config=replace(self.config, **options))
+
+    def open_table(
+        self,
+        path: Path,
+        named_columns: Sequence[str | None] = (),
+        is_header: Callable[[Sequence[str]], bool] = lambda row: False,
+        **expected: Any,
+    ) -> Table:
+        """`named_columns` are the user's options for this table; a row that holds one is its header."""
+        parts = (part for option in named_columns if option for part in (option, *option.split(",")))
+        names = {plain_name(part) for part in parts if not is_position(part)} - {""}
+        delimiter = self.config.delimiter
+        options: dict[str, Any] = {"delimiter": delimiter and DELIMITER_WORDS.get(delimiter, delimiter), "decimal": self.config.decimal}
+        expectation = Expectation(
+            names_a_header=lambda row: is_header(row) or not names.isdisjoint(map(plain_name, row)),
+            **options | expected,
+        )
+        return open_table(path, self.scratch, expectation)
 
     @property
     def features(self) -> FeatureWriter:

@@ -1,7 +1,6 @@
 """PyG's own data set classes, as `pyg:Class` or `pyg:Class/name`. Their readers may unpickle."""
 
 import contextlib
-import dataclasses
 import inspect
 import sys
 from typing import Any
@@ -21,7 +20,7 @@ def read_pyg(spec: str, job: ImportJob) -> Contents:
     if data.x is None:
         return contents
     features = job.features.write_array(as_numpy(data.x, "x"), graph.num_nodes, f"x of pyg:{spec}")
-    return dataclasses.replace(contents, features=features)
+    return contents.changed(features=features)
 
 
 def _load(spec: str, job: ImportJob) -> Any:

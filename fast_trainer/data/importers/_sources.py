@@ -1,54 +1,83 @@
 """Recognises a source and runs its importer."""
 
-import dataclasses
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from fast_trainer.core._errors import InputError
+from fast_trainer.core._options import flag_name
 from fast_trainer.data._contents import Contents
 from fast_trainer.data._format import staged_dataset, write_contents
 from fast_trainer.data._splits import DEFAULT_FRACTIONS, random_splits
-from fast_trainer.data.importers._config import ImportConfig
+from fast_trainer.data.importers._config import EDGE_TABLE_OPTIONS, ImportConfig
 from fast_trainer.data.importers._job import ImportJob
+from fast_trainer.data.importers._npz import read_npz
 from fast_trainer.data.importers._ogb import is_ogb_folder, read_ogb_by_name, read_ogb_folder
 from fast_trainer.data.importers._pyg import read_pyg
+from fast_trainer.data.importers._salient import is_salient_folder, read_salient
+from fast_trainer.data.importers._subgraphs import is_elliptic2_folder, is_subgnn_folder, read_elliptic2, read_subgnn
 from fast_trainer.data.importers._synthetic import read_synthetic
+from fast_trainer.data.importers._tables import read_tables
 
 _NAMED_SOURCES: dict[str, Callable[[str, ImportJob], Contents]] = {
     "ogb": read_ogb_by_name,
     "pyg": read_pyg,
     "synthetic": read_synthetic,
 }
+_FOLDERS: dict[Callable[[Path], bool], Callable[[Path, ImportJob], Contents]] = {
+    is_ogb_folder: read_ogb_folder,
+    is_subgnn_folder: read_subgnn,
+    is_elliptic2_folder: read_elliptic2,
+    is_salient_folder: read_salient,
+}
 
 
-def import_dataset(source: str, out: Path, config: ImportConfig, overwrite: bool = False) -> list[str]:
-    """Writes the dataset folder `out`, and returns notes on how the source was understood."""
-    for path in (source, config.root):
+def import_dataset(source: str, out: Path, config: ImportConfig, overwrite: bool = False) -> ImportJob:
+    """Writes the dataset folder `out`. The job's notes and warnings say how the source was understood."""
+    for path in (source, config.root, config.nodes, config.features, config.labels):
         if path is not None and Path(path).exists() and Path(path).resolve().is_relative_to(out.resolve()):
             raise InputError(f"{path} is inside {out}, which the import would replace; choose another --out.")
+    read = _reader(source, config)
     with staged_dataset(out, overwrite) as folder:
         job = ImportJob(config, folder / "scratch")
         job.scratch.mkdir()
-        contents = _with_splits(_read(source, job), job)
+        contents = _with_splits(read(job), job)
         if contents.graph.num_nodes == 0:
-            raise InputError(f"{source} holds no nodes.")
+            raise InputError(f"{source} has no rows of data.")
         contents.check()
         write_contents(contents, folder)
         shutil.rmtree(job.scratch)
-    return job.notes
+    return job
 
 
-def _read(source: str, job: ImportJob) -> Contents:
+def _reader(source: str, config: ImportConfig) -> Callable[[ImportJob], Contents]:
     scheme, colon, name = source.partition(":")
-    if colon and scheme in _NAMED_SOURCES:
-        return _NAMED_SOURCES[scheme](name, job)
     path = Path(source)
-    if not path.exists():
+    if colon and scheme in _NAMED_SOURCES:
+        reader = partial(_NAMED_SOURCES[scheme], name)
+    elif not path.exists():
         raise InputError(f"{source} does not exist, and is not ogb:NAME, pyg:CLASS/NAME or synthetic:NAME.")
-    if is_ogb_folder(path):
-        return read_ogb_folder(path, job)
-    raise InputError(f"{source} is not an OGB folder: it has no raw/edge.csv.gz or raw/data.npz.")
+    elif path.is_dir():
+        reader = partial(_folder_reader(path), path)
+    elif path.suffix.lower() == ".npz":
+        reader = partial(read_npz, path)
+    else:
+        return partial(read_tables, path)
+    for option in EDGE_TABLE_OPTIONS:
+        if getattr(config, option) is not None:
+            raise InputError(f"{flag_name(option)} goes only with an edge table, which {source} is not.")
+    return reader
+
+
+def _folder_reader(folder: Path) -> Callable[[Path, ImportJob], Contents]:
+    for recognises, reader in _FOLDERS.items():
+        if recognises(folder):
+            return reader
+    raise InputError(
+        f"{folder} is not an OGB (raw/), SubGNN (subgraphs.pth), Elliptic2 (background_edges.csv) or "
+        "SALIENT (rowptr.pt) folder; for tables, give the edge table's file."
+    )
 
 
 def _with_splits(contents: Contents, job: ImportJob) -> Contents:
@@ -58,4 +87,4 @@ def _with_splits(contents: Contents, job: ImportJob) -> Contents:
     fractions = fractions or DEFAULT_FRACTIONS
     job.notes.append(f"the split is random ({','.join(map(str, fractions))}, seed {job.config.seed})")
     splits = random_splits(contents.labels, contents.num_examples, fractions, job.config.seed)
-    return dataclasses.replace(contents, splits=splits)
+    return contents.changed(splits=splits)

@@ -1,0 +1,135 @@
+"""From a run folder to a table of predictions."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.core._files import staged_file
+from fast_trainer.data._arrays import NpyWriter, write_npy
+from fast_trainer.data._dataset import Dataset
+from fast_trainer.loading._device import usable_device
+from fast_trainer.models._registry import BUILT_IN_MODELS
+from fast_trainer.training._building import build_learner
+from fast_trainer.training._checkpoint import load_tensors
+from fast_trainer.training._config import Sampling, check_depth, final_test_of, resolved
+from fast_trainer.training._inference import Inference, Result, loader_options
+from fast_trainer.training._learner import Learner
+from fast_trainer.training._prediction_config import PredictConfig
+from fast_trainer.training._prediction_table import TABLE_SUFFIXES, prediction_rows, table_writer
+from fast_trainer.training._recoding import recoder
+from fast_trainer.training._run_folder import RunFolder
+from fast_trainer.training._trainer import torch_settings
+
+
+class Prediction:
+    def __init__(self, run: Path, config: PredictConfig) -> None:
+        self.warnings: list[str] = []
+        self._run, self._config = RunFolder(run), config
+        self._record = self._run.read_record()
+        if not self._run.weights.is_file():
+            raise InputError(f"{run} has no {self._run.weights.name}; finish its training with --resume.")
+        trained = resolved(self._run.read_config(), self._record.subgraphs)
+        self._trained = dataclasses.replace(
+            trained, model=config.model or trained.model, threads=config.threads, sampler_threads=None, prefetch=None
+        )
+        check_depth("fanouts", config.fanouts, trained)
+        if config.inference == "layerwise" and config.fanouts is not None:
+            raise InputError("Layer-wise inference takes all neighbours; leave out --fanouts.")
+        self._dataset = self._open_dataset()
+        contents = self._dataset._contents
+        self.examples = np.arange(contents.num_examples) if config.split is None else contents.examples(config.split)
+
+    def write(self, out: Path, overwrite: bool) -> None:
+        """The table and the embeddings appear whole or not at all."""
+        config = self._config
+        embeddings = None if config.embeddings is None else Path(config.embeddings)
+        self._check_target(out, TABLE_SUFFIXES, overwrite)
+        if embeddings is not None:
+            self._check_target(embeddings, (".npy",), overwrite)
+        device = usable_device(config.device)
+        with torch_settings(config.threads, device), contextlib.ExitStack() as files:
+            inference = self._inference(device)
+            table_path = files.enter_context(staged_file(out))
+            array_path = embeddings and files.enter_context(staged_file(embeddings))
+            results = self._results(inference, out.parent)
+            self._write(inference.learner, results, table_path, out.suffix.lower() == ".csv", array_path)
+
+    def _check_target(self, path: Path, suffixes: tuple[str, ...], overwrite: bool) -> None:
+        if path.suffix.lower() not in suffixes or path.is_dir():
+            raise InputError(f"{path} must be a file whose name ends in {' or '.join(suffixes)}.")
+        if path.exists() and not overwrite:
+            raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another name.")
+        if path.exists() and path.suffix == ".npy" and path.resolve().is_relative_to(str(self._dataset._path)):
+            raise InputError(f"{path} is inside the dataset; choose another name.")
+
+    def _open_dataset(self) -> Dataset:
+        recorded = self._record.dataset
+        path = self._config.dataset or recorded
+        if path is None or (self._config.dataset is None and not Path(path).exists()):
+            where = "was never saved" if path is None else f"is no longer at {path}"
+            raise InputError(f"The run's dataset {where}; give a dataset folder with --dataset.")
+        dataset = Dataset.open(path)
+        if self._config.dataset is None and dataset._fingerprint != self._record.fingerprint:
+            raise InputError(f"{path} has changed since the run; to score it all the same, pass --dataset {path}.")
+        dataset._check()
+        return dataset
+
+    def _inference(self, device: torch.device) -> Inference:
+        if self._trained.model.startswith("__main__:"):
+            name = self._trained.model.removeprefix("__main__:")
+            raise InputError(f"The model {name} was defined in a script; name its file with --model file.py:{name}.")
+        weights, facts = load_tensors(self._run.weights)
+        recode = recoder(self._record, self._dataset._contents, device, self.warnings)
+        options, wants_embeddings = loader_options(self._trained, device), self._config.embeddings is not None
+        learner = self._learner(weights).to(device)
+        return Inference(
+            learner, self._dataset, facts["seed"], options, self._config.progress, wants_embeddings, recode
+        )
+
+    def _learner(self, weights: dict[str, Tensor]) -> Learner:
+        """A module that was handed to Trainer ready-made may have another width than its config says."""
+        widths = [self._trained.hidden]
+        if self._trained.model not in BUILT_IN_MODELS:
+            widths += sorted({size for tensor in weights.values() for size in tensor.shape} - {0, *widths})
+        failures = []
+        for width in widths:
+            try:
+                learner = build_learner(self._trained, self._record, hidden_channels=width)
+                learner.load_weights(weights)
+                return learner
+            except InputError as error:
+                failures.append(error)
+        raise InputError(f"{failures[0]} Name the run's model with --model.") from failures[0]
+
+    def _results(self, inference: Inference, scratch_beside: Path) -> Iterable[Result]:
+        config, test = self._config, final_test_of(self._trained)
+        if (config.inference or ("sampled" if config.fanouts else self._trained.test_inference)) == "layerwise":
+            return inference.layerwise(self.examples, len(test.fanouts), scratch_beside)
+        return inference.sampled(
+            self.examples, Sampling(config.fanouts or test.fanouts, config.batch_size or test.batch_size)
+        )
+
+    def _write(
+        self, learner: Learner, results: Iterable[Result], table: Path, as_csv: bool, array: Path | None
+    ) -> None:
+        ids, task, names = self._dataset._contents.example_ids, self._record.task, self._record.class_names
+        schema = prediction_rows(ids, self.examples[:0], np.zeros((0, len(names)), np.float32), task, names).schema
+        array_writer = None
+        with table_writer(table, schema, as_csv) as write_rows:
+            for examples, outputs, embeddings in results:
+                write_rows(
+                    prediction_rows(ids, examples, learner.task.scores(outputs).float().cpu().numpy(), task, names)
+                )
+                if array is not None and embeddings is not None:
+                    array_writer = array_writer or NpyWriter(array, np.float32, embeddings.shape[1:])
+                    array_writer.append(embeddings.float().cpu().numpy())
+        if array_writer is not None:
+            array_writer.finish()
+        elif array is not None:
+            write_npy(array, (), np.float32, (0,))

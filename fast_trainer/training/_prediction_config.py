@@ -1,0 +1,24 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fast_trainer.core._options import boolean, check_options, fanout_list, one_of, option, text, thread_count, whole
+from fast_trainer.training._config import INFERENCE
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig:
+    dataset: str | None = option(None, "score this dataset (default: the one trained on)", text, "DATASET")
+    model: str | None = option(None, "the model's name, where its file has moved (default: the run's)", text)
+    split: str | None = option(None, "only this split (default: everything)", text)
+    embeddings: str | None = option(None, "also write embeddings, in the order of the table's rows", text, "FILE.npy")
+    inference: str | None = option(
+        None, "sampled, or layerwise over all neighbours (default: as the run's test)", one_of(*INFERENCE), "HOW"
+    )
+    fanouts: Sequence[int] | None = option(None, "for sampled inference (default: as the run's test)", fanout_list)
+    batch_size: int | None = option(None, "for sampled inference (default: as the run's test)", whole(1))
+    device: str = option("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one", text, "D")
+    threads: int | None = option(None, "compute threads (default: torch's choice)", thread_count)
+    progress: bool = option(True, "show a progress bar on standard error", boolean)
+
+    def __post_init__(self) -> None:
+        check_options(self)

@@ -1,0 +1,76 @@
+"""Predictions as a table under the user's own ids and labels."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from fast_trainer.data._arrays import offsets_of
+from fast_trainer.data._contents import Ragged
+from fast_trainer.data._texts import to_arrow
+
+TABLE_SUFFIXES = (".csv", ".parquet")
+_BYTES_PER_WRITE = 32 << 20
+_FORMULA_START = r"^(\s*[=+\-@]|[\t\r\n])"
+_PLAIN_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
+
+
+def prediction_rows(
+    ids: Ragged | None, examples: np.ndarray, scores: np.ndarray, task: str, names: list[str]
+) -> pa.Table:
+    columns = {"id": pa.array(examples) if ids is None else to_arrow(ids.take(examples)).cast(pa.string())}
+    if task == "regression" and len(names) == 1:
+        return pa.table(columns | {"prediction": scores[:, 0]})
+    if task == "regression":
+        columns["prediction"] = _joined(
+            pa.array(scores.reshape(-1)).cast(pa.string()), np.full(len(scores), len(names))
+        )
+    elif task == "multilabel":
+        applies = scores > 0.5
+        columns["prediction"] = _joined(pa.array(names).take(np.nonzero(applies)[1]), applies.sum(axis=1))
+    else:
+        columns["prediction"] = pa.array(names).take(scores.argmax(axis=1))
+    return pa.table(columns | {f"score_{name}": values for name, values in zip(names, scores.T, strict=True)})
+
+
+def _joined(texts: pa.Array, counts: np.ndarray) -> pa.Array:
+    return pc.binary_join(pa.ListArray.from_arrays(offsets_of(counts).astype(np.int32), texts), ";")
+
+
+def _defused(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """An apostrophe keeps a spreadsheet from running text as a formula. A signed number is none."""
+    if not pa.types.is_string(column.type):
+        return column
+    risky = pc.and_not(
+        pc.match_substring_regex(column, _FORMULA_START), pc.match_substring_regex(column, _PLAIN_NUMBER)
+    )
+    return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
+
+
+@contextlib.contextmanager
+def table_writer(path: Path, schema: pa.Schema, as_csv: bool) -> Iterator[Callable[[pa.Table], None]]:
+    pending: list[pa.Table] = []
+    pending_bytes = 0
+
+    def flush() -> None:
+        nonlocal pending_bytes
+        table = pa.concat_tables([schema.empty_table(), *pending]).combine_chunks()
+        writer.write_table(pa.table(list(map(_defused, table.columns)), schema=schema) if as_csv else table)
+        pending.clear()
+        pending_bytes = 0
+
+    def write(rows: pa.Table) -> None:
+        nonlocal pending_bytes
+        pending.append(rows)
+        pending_bytes += rows.nbytes
+        if pending_bytes >= _BYTES_PER_WRITE:
+            flush()
+
+    with (pyarrow.csv.CSVWriter if as_csv else pyarrow.parquet.ParquetWriter)(str(path), schema) as writer:
+        yield write
+        flush()
