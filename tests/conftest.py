@@ -25,6 +25,7 @@ class Cli:
         """Returns the standard output of a command that must succeed."""
         status, output = self._run(arguments)
         assert status == 0, output.err
+        self.warnings = output.err
         return output.out
 
     def refuses(self, *arguments, status=2):

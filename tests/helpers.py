@@ -70,3 +70,18 @@ def read_summary(run):
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def node_ids(dataset):
+    ids = dataset._contents.node_ids
+    return [ids.text(node) for node in range(len(ids))]
+
+
+def named_edges(dataset):
+    ids = node_ids(dataset)
+    return sorted((ids[source], ids[target]) for source, target in stored_edges(dataset))
+
+
+def named_labels(dataset):
+    names = dataset._contents.labels.names
+    return [names[label] if label >= 0 else None for label in dataset.y]

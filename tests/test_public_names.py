@@ -30,7 +30,7 @@ def test_every_public_member_and_argument_is_documented():
     for name in set(ft.__all__) - {"TrainConfig", "InputError", "TrainingError"}:
         thing = getattr(ft, name)
         members = [member for member in vars(thing) if not member.startswith("_")]
-        callables = [thing, *filter(inspect.isroutine, (getattr(thing, member) for member in members))]
+        callables = [thing, *filter(callable, (getattr(thing, member) for member in members))]
         arguments = [argument for call in callables for argument in inspect.signature(call).parameters]
         for word in {*members, *arguments} - {"self"}:
             assert word.startswith("_") or re.search(rf"\b{word}\b", SECTIONS[name]), f"{name}: {word}"

@@ -60,7 +60,9 @@ class TrainConfig:
         "(default: 15,10,5; subgraphs: 200)",
         fanout_list,
     )
-    batch_size: int | None = option(None, "examples a step (default: 1024; subgraphs: 32)", whole(1))
+    batch_size: int | None = option(
+        None, "examples a step (default: 1024, less on small graphs; subgraphs: 32)", whole(1)
+    )
     replace: bool = option(False, "draw training neighbours with replacement", boolean)
     drop_last: bool = option(False, "leave out an epoch's last batch if it is short", boolean)
     replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
@@ -118,11 +120,15 @@ class Sampling:
 # Each subgraph is sampled by itself, and what matters is who is next to a member: few, wide hops.
 _SUBGRAPH_DEFAULTS = {"fanouts": (200,), "batch_size": 32, "dropout": 0.0}
 _NODE_DEFAULTS = {"fanouts": (15, 10, 5), "batch_size": 1024, "dropout": 0.5}
+# A small graph would otherwise get too few updates to learn anything.
+_LEAST_STEPS, _LEAST_DEFAULT_BATCH = 8, 32
 
 
-def resolved(config: TrainConfig, subgraphs: bool) -> TrainConfig:
+def resolved(config: TrainConfig, subgraphs: bool, num_training: int) -> TrainConfig:
     """Fills in the defaults that depend on the dataset."""
-    defaults: dict[str, Any] = _SUBGRAPH_DEFAULTS if subgraphs else _NODE_DEFAULTS
+    defaults: dict[str, Any] = dict(_SUBGRAPH_DEFAULTS if subgraphs else _NODE_DEFAULTS)
+    while defaults["batch_size"] > _LEAST_DEFAULT_BATCH and num_training < _LEAST_STEPS * defaults["batch_size"]:
+        defaults["batch_size"] //= 2
     config = dataclasses.replace(config, **{name: defaults[name] for name in defaults if getattr(config, name) is None})
     for name in ("valid_fanouts", "test_fanouts"):
         check_depth(name, getattr(config, name), config)

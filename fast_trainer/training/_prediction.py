@@ -17,7 +17,7 @@ from fast_trainer.loading._device import usable_device
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.training._building import build_learner
 from fast_trainer.training._checkpoint import load_tensors
-from fast_trainer.training._config import Sampling, check_depth, final_test_of, resolved
+from fast_trainer.training._config import Sampling, check_depth, final_test_of
 from fast_trainer.training._inference import Inference, Result, loader_options
 from fast_trainer.training._learner import Learner
 from fast_trainer.training._prediction_config import PredictConfig
@@ -34,7 +34,7 @@ class Prediction:
         self._record = self._run.read_record()
         if not self._run.weights.is_file():
             raise InputError(f"{run} has no {self._run.weights.name}; finish its training with --resume.")
-        trained = resolved(self._run.read_config(), self._record.subgraphs)
+        trained = self._run.read_config()
         self._trained = dataclasses.replace(
             trained, model=config.model or trained.model, threads=config.threads, sampler_threads=None, prefetch=None
         )

@@ -4,8 +4,17 @@ from torch import Tensor, nn
 from fast_trainer.models._layers import BatchNorm
 
 
+class _Norm(BatchNorm):
+    """Forgets its initial statistics at once: their variance of 1 would swamp a small one for long."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and self.num_batches_tracked is not None:
+            self.momentum = max(0.1, 1 / (int(self.num_batches_tracked) + 1))
+        return super().forward(input)
+
+
 class _LazyNorm(nn.LazyBatchNorm1d):
-    cls_to_become = BatchNorm
+    cls_to_become = _Norm
 
 
 class SubgraphReadout(nn.Module):

@@ -63,11 +63,12 @@ class Trainer:
             raise InputError("The dataset has no labels, so there is nothing to train on; import it with labels.")
         dataset._check()
         self._dataset, self._labels = dataset, labels
-        self._config = resolved(_with_model(config or TrainConfig(), model), dataset._contents.subgraphs is not None)
+        self._examples = {name: self._labelled(name) for name in STANDARD_SPLITS}
+        has_subgraphs, num_training = dataset._contents.subgraphs is not None, len(self._examples["train"])
+        self._config = resolved(_with_model(config or TrainConfig(), model), has_subgraphs, num_training)
         self._given_model = self._model = model if isinstance(model, nn.Module) else None
         self._out, self._resume, self._overwrite = out, resume, overwrite
         self._device = usable_device(self._config.device)
-        self._examples = {name: self._labelled(name) for name in STANDARD_SPLITS}
         self._metric = self._config.select_by or TASK_TYPES[labels.task].metric_names[0]
         self._check_options()
 

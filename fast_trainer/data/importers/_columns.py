@@ -1,5 +1,6 @@
 """Decides what a node table's columns hold, and turns them into features. See docs/formats.md."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -77,7 +78,7 @@ class ColumnProfile:
 
     def encoding(self, standardize: bool, fill: float | None) -> Encoding | None:
         """None for free text and for a column without values."""
-        table, name = self.table, {"column": self.table.names[self.position]}
+        table, name = self.table, {"column": self.table.names[self.position].casefold()}
         if self.is_categorical:
             if self.values is None:
                 raise InputError(
@@ -126,7 +127,9 @@ class ColumnProfile:
         if not np.isfinite(moments.squares):
             place = f"{self.table.path}, column {self.table.label(self.position)}"
             raise InputError(f"{place} holds numbers too large to standardise; rescale it.")
-        return float(moments.mean), float(np.sqrt(moments.squares / moments.count)) or 1.0
+        # Rounded well below float32's precision, so that it does not matter where chunks ended.
+        scale = float(f"{np.sqrt(moments.squares / moments.count):.9g}") or 1.0
+        return round(float(moments.mean), 9 - math.floor(math.log10(scale))) + 0.0, scale
 
 
 def encode(

@@ -43,7 +43,10 @@ class ImportJob:
         parts = (part for option in named_columns if option for part in (option, *option.split(",")))
         names = {plain_name(part) for part in parts if not is_position(part)} - {""}
         delimiter = self.config.delimiter
-        options: dict[str, Any] = {"delimiter": delimiter and DELIMITER_WORDS.get(delimiter, delimiter), "decimal": self.config.decimal}
+        options: dict[str, Any] = {
+            "delimiter": delimiter and DELIMITER_WORDS.get(delimiter, delimiter),
+            "decimal": self.config.decimal,
+        }
         expectation = Expectation(
             names_a_header=lambda row: is_header(row) or not names.isdisjoint(map(plain_name, row)),
             **options | expected,

@@ -20,7 +20,7 @@ from fast_trainer.data.tables._cells import as_numbers, as_texts
 from fast_trainer.data.tables._open import map_if_array
 from fast_trainer.data.tables._table import Table, plain_name
 
-_LABEL_NAMES = ("label", "labels", "class", "target", "y", "category")
+_LABEL_NAMES = ("label", "labels", "class", "target", "category")
 
 
 def _is_label_header(row: Sequence[str]) -> bool:
@@ -31,6 +31,7 @@ class LabelFile:
     def __init__(self, path: Path, job: ImportJob) -> None:
         self._path, self._job = path, job
         self._keys: pa.Array | None = None
+        self._lines = np.zeros(0, np.int64)
         array = map_if_array(path, job.scratch)
         if array is None:
             self._labels, self._num_rows = self._read_table()
@@ -40,6 +41,11 @@ class LabelFile:
             job.notes.append(f"labels: {path} (an array), a row for each node")
 
     def count_rows(self) -> int | None:
+        if (gaps := np.flatnonzero(np.diff(self._lines) > 1)).size:
+            raise InputError(
+                f"{self._path}, line {self._lines[gaps[0]] + 1}: a blank line could be nothing, or a node without "
+                "a label; delete it, or give the nodes with --nodes or --features."
+            )
         return self._num_rows if self._keys is None else None
 
     def join(self, index: IdIndex) -> None:
@@ -49,9 +55,14 @@ class LabelFile:
             unknown.finish(self._job.notes)
 
     def labels(self, index: IdIndex, num_listed: int) -> Labels | None:
-        if self._keys is None and self._num_rows != num_listed:
+        if self._keys is not None:
+            nodes = index.find(self._keys)
+        elif self._num_rows == num_listed:
+            nodes = np.arange(num_listed)
+        elif len(self._lines) and self._lines[-1] - self._lines[0] + 1 == num_listed:
+            nodes = self._lines - self._lines[0]  # The blank lines are nodes without labels.
+        else:
             raise wrong_row_count(self._path, self._num_rows, index, num_listed)
-        nodes = np.arange(num_listed) if self._keys is None else index.find(self._keys)
         return self._labels and self._labels.spread(np.flatnonzero(nodes != ABSENT), nodes[nodes != ABSENT], len(index))
 
     def _read_table(self) -> tuple[Labels | None, int]:
@@ -76,13 +87,13 @@ class LabelFile:
         job.notes.append(f"labels: {table.path} ({table.description()}): {keyed}; label: {table.labels(positions)}")
         return columns.finish(), num_rows
 
-    @staticmethod
-    def _read_rows(table: Table, positions: list[int], columns: LabelColumns) -> int:
-        num_rows = 0
+    def _read_rows(self, table: Table, positions: list[int], columns: LabelColumns) -> int:
+        lines = [self._lines]
         for chunk in table.chunks(positions):
             columns.add(chunk)
-            num_rows += len(chunk.lines)
-        return num_rows
+            lines.append(chunk.lines)
+        self._lines = np.concatenate(lines)
+        return len(self._lines)
 
     def _id_column(self, table: Table, label_columns: list[int]) -> int | None:
         wanted = self._job.config.id_column

@@ -117,6 +117,8 @@ def _count_titles(records: list[Record], width: int, expected: Expectation) -> i
         for i in range(most + 1):
             if len(rows[i]) == width and expected.names_a_header(rows[i]):
                 return i
+            if i == most or not _may_be_title(records[i], records[i + 1 :], width):
+                break
     count = 0
     while count < most and (len(rows[count]) != width or _is_remark(rows[count], rows[count + 1 :])):
         count += 1
@@ -126,6 +128,15 @@ def _count_titles(records: list[Record], width: int, expected: Expectation) -> i
         padded += 1
     below = [row for row in rows[padded:] if len(row) == width]
     return padded if padded > count and below and (expected.header or _is_header(below, expected)) else count
+
+
+def _may_be_title(record: Record, below: list[Record], width: int) -> bool:
+    """Keeps data from being skipped because a later row happens to look like a header."""
+    cells = record.cells
+    if len(cells) != width or below[0].line > record.line + 1 or any(" " in cell for cell in cells):
+        return True
+    is_padded = width > 1 and _filled_width(cells) == 1
+    return is_padded or (looks_like_number(below[-1].cells[0]) and not looks_like_number(cells[0]))
 
 
 def _is_remark(row: list[str], below: Rows) -> bool:
