@@ -1,5 +1,6 @@
 """Nothing here or in a command's `add_arguments` may import torch or numpy: `--help` must be instant."""
 
+import io
 import os
 import signal
 import sys
@@ -35,6 +36,8 @@ def _report(message: str, status: int) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Unwinding, unlike dying, removes unfinished output.
     previous_handler = signal.signal(signal.SIGTERM, _exit_cleanly)
     try:

@@ -16,6 +16,7 @@ MOST_CATEGORIES = 50
 MOST_CHOSEN_CATEGORIES = 10_000
 _LONGEST_CATEGORY = 64
 _FEW_VALUES = 10
+_STRAY_WORD_CURE = "correct it, or name the column in --categorical-columns or --ignore-columns"
 
 
 @dataclass
@@ -94,6 +95,8 @@ class ColumnProfile:
         if self.first_gap is not None and fill is None:
             raise not_finite_feature(table.place(self.first_gap[0], self.position), self.first_gap[1])
         if self.num_booleans:
+            if self.first_word is not None and (self.moments.lowest < 0 or self.moments.highest > 1):
+                raise not_a_number(table.place(self.first_word[0], self.position), self.first_word[1], _STRAY_WORD_CURE)
             return name | {"kind": "boolean", "mean": 0.0, "scale": 1.0}
         mean, scale = self._standardization(fill) if standardize else (0.0, 1.0)
         return name | {"kind": "number", "mean": mean, "scale": scale}
@@ -106,8 +109,7 @@ class ColumnProfile:
             digits.isdecimal() and "-" not in marks and (marks & set(",'\u00a0\u202f") or word.count(".") == 1)
         )
         if self.moments.count > self.num_words or is_disguised_number:
-            cure = "correct it, or name the column in --categorical-columns or --ignore-columns"
-            raise not_a_number(self.table.place(line, self.position), word, cure)
+            raise not_a_number(self.table.place(line, self.position), word, _STRAY_WORD_CURE)
 
     def _is_short(self) -> bool:
         if self.values is None or max(map(len, self.values)) > _LONGEST_CATEGORY:

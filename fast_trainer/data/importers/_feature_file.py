@@ -128,6 +128,8 @@ class _ActiveColumns:
                 )
         counts = np.array(list(map(len, lists)), np.int64)
         self._active = Ragged(offsets_of(counts), np.fromiter(chain.from_iterable(lists), np.int32, counts.sum()))
+        if self._active.values.max(initial=0) <= 1 and counts.max(initial=0) > 2:
+            raise InputError(f"{path} holds vectors of 0 and 1, but must list the positions of the ones; or save .npy.")
 
     def count_rows(self) -> int | None:
         return len(self._active) if self._keys is None else None

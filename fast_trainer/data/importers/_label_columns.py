@@ -19,6 +19,7 @@ from fast_trainer.data.tables._cells import (
     as_numbers,
     as_texts,
     is_any_of,
+    looks_like_number,
     mask_of,
     not_a_number,
     numbers_only,
@@ -108,7 +109,8 @@ class LabelColumns:
         if self._config.missing_label is None:
             return column
         texts = as_texts(column)
-        return pc.if_else(pc.equal(without_zero_fractions(texts), self._config.missing_label), "", texts)
+        missing = without_zero_fractions(pa.array([self._config.missing_label]))[0].as_py()
+        return pc.if_else(pc.equal(without_zero_fractions(texts), missing), "", texts)
 
     def _single_labels(self, column: CodedColumn, texts: pa.Array, codes: np.ndarray) -> Labels | None:
         task, counts = self._config.task, np.bincount(codes, minlength=len(texts))
@@ -201,12 +203,20 @@ def labels_from_file_array(values: np.ndarray, count: int, name: str, config: Im
         if config.task == "regression":
             raise InputError(f"{name} holds text, so its task cannot be regression.")
         return named_classes([None if text in ("", config.missing_label) else text for text in texts], codes, config)
-    is_whole = flat.dtype.kind in "iu" or (flat.dtype.kind == "f" and np.isin(flat, (-1, 1)).all())
-    if flat.shape == (count,) and is_whole and config.task in (None, "multiclass", "binary"):
-        distinct, codes = np.unique(flat, return_inverse=True)
-        # Negative numbers mean "no label", except in the pair -1 and 1.
-        signs = distinct.tolist() == [-1, 1]
-        if len(distinct) <= MAX_CLASSES:
-            names = [str(int(number)) if signs or number >= 0 else None for number in distinct.tolist()]
-            return named_classes([None if text == config.missing_label else text for text in names], codes, config)
-    return labels_from_array(values, count, name, config.task)
+    if flat.dtype.kind not in "biuf":
+        return labels_from_array(values, count, name, config.task)
+    if config.missing_label is not None and looks_like_number(config.missing_label):
+        flat = np.where(flat == float(config.missing_label.replace(",", ".")), np.nan, flat)
+    if flat.shape != (count,) or config.task not in (None, "multiclass", "binary") or np.isinf(flat).any():
+        return labels_from_array(flat, count, name, config.task)
+    distinct, codes, counts = np.unique(flat.astype(np.float64), return_inverse=True, return_counts=True)
+    known = ~np.isnan(distinct)
+    if config.task is None and known.any() and _are_quantities(distinct[known], counts[known]):
+        return labels_from_array(flat, count, name, "regression")
+    if len(distinct) > MAX_CLASSES or (distinct[known] % 1).any():
+        return labels_from_array(flat, count, name, config.task)
+    # Negative numbers mean "no label", except in the pair -1 and 1.
+    is_class = known if distinct[known].tolist() == [-1, 1] else distinct >= 0
+    return named_classes(
+        [str(int(n)) if kept else None for n, kept in zip(distinct, is_class, strict=True)], codes, config
+    )

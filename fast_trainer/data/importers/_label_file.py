@@ -15,7 +15,7 @@ from fast_trainer.data.importers._ids import ID_NAMES, IdIndex, UnknownIds
 from fast_trainer.data.importers._job import ImportJob
 from fast_trainer.data.importers._keyed_rows import KeyedRows
 from fast_trainer.data.importers._label_columns import LabelColumns, labels_from_file_array
-from fast_trainer.data.importers._node_table import names_an_id
+from fast_trainer.data.importers._node_table import id_column_of, names_an_id
 from fast_trainer.data.tables._cells import as_numbers, as_texts
 from fast_trainer.data.tables._open import map_if_array
 from fast_trainer.data.tables._table import Table, plain_name
@@ -31,7 +31,7 @@ class LabelFile:
     def __init__(self, path: Path, job: ImportJob) -> None:
         self._path, self._job = path, job
         self._keys: pa.Array | None = None
-        self._lines = np.zeros(0, np.int64)
+        self._lines, self._body = np.zeros(0, np.int64), range(0)
         array = map_if_array(path, job.scratch)
         if array is None:
             self._labels, self._num_rows = self._read_table()
@@ -59,8 +59,8 @@ class LabelFile:
             nodes = index.find(self._keys)
         elif self._num_rows == num_listed:
             nodes = np.arange(num_listed)
-        elif len(self._lines) and self._lines[-1] - self._lines[0] + 1 == num_listed:
-            nodes = self._lines - self._lines[0]  # The blank lines are nodes without labels.
+        elif len(self._body) == num_listed:
+            nodes = self._lines - self._body.start  # The blank lines are nodes without labels.
         else:
             raise wrong_row_count(self._path, self._num_rows, index, num_listed)
         return self._labels and self._labels.spread(np.flatnonzero(nodes != ABSENT), nodes[nodes != ABSENT], len(index))
@@ -92,7 +92,7 @@ class LabelFile:
         for chunk in table.chunks(positions):
             columns.add(chunk)
             lines.append(chunk.lines)
-        self._lines = np.concatenate(lines)
+        self._lines, self._body = np.concatenate(lines), table.body_lines
         return len(self._lines)
 
     def _id_column(self, table: Table, label_columns: list[int]) -> int | None:
@@ -106,5 +106,5 @@ class LabelFile:
         for chunk in table.chunks([0]):
             numbers, _ = as_numbers(chunk.columns[0], table.decimal)
             is_distinct = len(pc.unique(as_texts(chunk.columns[0]))) > max(2, 0.9 * len(numbers))
-            return 0 if is_distinct and not (numbers % 1 > 0).any() else None
+            return id_column_of(table, None, label_columns) if is_distinct and not (numbers % 1 > 0).any() else None
         return None

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from fast_trainer.data.importers._ids import ID_NAMES
 from fast_trainer.data.importers._job import ImportJob
 from fast_trainer.data.importers._keyed_rows import KeyedRows
 from fast_trainer.data.importers._label_columns import CodedColumn, LabelColumns, splits_from_column
+from fast_trainer.data.tables._cells import NO_VALUE
 from fast_trainer.data.tables._table import Chunk, Table, plain_name
 
 _ROLES = {"number": "numbers", "boolean": "booleans", "category": "categories"}
@@ -20,6 +22,12 @@ _ROLES = {"number": "numbers", "boolean": "booleans", "category": "categories"}
 
 def names_an_id(row: Sequence[str]) -> bool:
     return plain_name(row[0]) in ID_NAMES or (len(row) > 1 and not row[0] and plain_name(row[1]) in ID_NAMES)
+
+
+def _after_row_counter(table: Table, taken: Sequence[int]) -> int | None:
+    """A column such as `user_id` beside pandas' index is the id; the index is only a counter."""
+    follows_counter = table.is_row_counter(0) and len(table.names) > 1 and 1 not in taken
+    return 1 if follows_counter and re.search(r"((?i:[\W_]id)|I[dD])$", table.names[1]) else None
 
 
 def id_column_of(table: Table, wanted: str | None, taken: Sequence[int] = ()) -> int:
@@ -31,7 +39,7 @@ def id_column_of(table: Table, wanted: str | None, taken: Sequence[int] = ()) ->
     first = next((column for column in range(len(table.names)) if column not in taken), None)
     if first is None:
         raise InputError(f"{table.path} has no column left for the ids; check --id-column.")
-    return first
+    return _after_row_counter(table, taken) or first
 
 
 class NodeTable:
@@ -107,7 +115,7 @@ class NodeTable:
         """A column that is merely called `split` counts only if it holds nothing but the standard names."""
         if self._split_columns:
             self.splits = splits_from_column(column)
-        elif column.holds_only(lambda text: not text or split_name(text) in STANDARD_SPLITS):
+        elif column.holds_only(lambda text: text.lower() in NO_VALUE or split_name(text) in STANDARD_SPLITS):
             self.splits, self._split_columns = splits_from_column(column), [column.position]
 
     def _describe(self, left_out: list[int]) -> None:

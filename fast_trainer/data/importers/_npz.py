@@ -160,6 +160,7 @@ class _NpzReader:
             if name is None:
                 continue
             values = self._archive[name]
+            values = values[:, 0] if values.shape[1:] == (1,) else values
             if values.ndim == 2:
                 values = values.T if "mask" in name and len(values) == count else values
                 number = self._job.split_number

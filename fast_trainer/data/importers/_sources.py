@@ -1,11 +1,12 @@
 """Recognises a source and runs its importer."""
 
 import shutil
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from fast_trainer.core._errors import InputError
+from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import flag_name
 from fast_trainer.data._contents import Contents
 from fast_trainer.data._format import staged_dataset, write_contents
@@ -46,6 +47,7 @@ def import_dataset(source: str, out: Path, config: ImportConfig, overwrite: bool
         if contents.graph.num_nodes == 0:
             raise InputError(f"{source} has no rows of data.")
         contents.check()
+        job.warnings += _doubts(contents, config)
         write_contents(contents, folder)
         shutil.rmtree(job.scratch)
     return job
@@ -78,6 +80,19 @@ def _folder_reader(folder: Path) -> Callable[[Path, ImportJob], Contents]:
         f"{folder} is not an OGB (raw/), SubGNN (subgraphs.pth), Elliptic2 (background_edges.csv) or "
         "SALIENT (rowptr.pt) folder; for tables, give the edge table's file."
     )
+
+
+def _doubts(contents: Contents, config: ImportConfig) -> Iterator[str]:
+    if contents.labels is None and (config.label_column or config.labels):
+        yield "every label is empty, so the dataset has none"
+    groups = {f"the column {shown(entry['column'])}": entry.get("values", ()) for entry in contents.encodings or ()}
+    for place, values in (groups | {"the labels": contents.labels.names if contents.labels else ()}).items():
+        first_spelling: dict[str, str] = {}
+        for value in values:
+            other = first_spelling.setdefault(unicodedata.normalize("NFKC", value).casefold().rstrip("."), value)
+            if other != value:
+                yield f"{shown(other)} and {shown(value)} in {place} count as different values; respell one if not"
+                break
 
 
 def _with_splits(contents: Contents, job: ImportJob) -> Contents:

@@ -56,9 +56,12 @@ def without_zero_fractions(texts: pa.Array) -> pa.Array:
 
 
 def are_integers_with_fractions(texts: pa.Array) -> bool:
-    """Whether the numbers among these ids are all whole, and some are written like `12.0`."""
+    """Whether these ids are mostly whole numbers, with no true fraction, and some are written like `12.0`."""
     stripped = without_zero_fractions(texts)
-    return not stripped.equals(texts) and not pc.match_substring_regex(stripped, r"^-?[0-9]+[.,][0-9]+$").true_count
+    whole, fractions = (
+        pc.match_substring_regex(stripped, rf"^-?[0-9]+{end}$").true_count for end in ("", "[.,][0-9]+")
+    )
+    return not stripped.equals(texts) and fractions == 0 and whole > 0.8 * len(texts)
 
 
 def as_numbers(column: pa.Array, decimal: str) -> tuple[np.ndarray, np.ndarray]:

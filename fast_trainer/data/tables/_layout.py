@@ -43,6 +43,11 @@ def find_layout(path: Path, head: list[str], expected: Expectation) -> Layout:
     check_width(path, usual_width, expected.least_columns)
     num_titles = _count_titles(records, usual_width, expected)
     first, *rest = records[num_titles:]
+    if num_titles and expected.header is not False and _is_short_header(records[num_titles - 1], first, expected):
+        num_titles, rest = num_titles - 1, [first, *rest]
+        line, names = records[num_titles]
+        has_trailing_delimiter = not any(record.cells[-1] for record in rest)
+        first = Record(line, [*names, ""] if has_trailing_delimiter else ["", *names])
     rows = [first.cells, *(record.cells for record in rest if len(record.cells) == usual_width)]
     width = max(expected.least_columns, *(_filled_width(row) for row in rows))
 
@@ -102,7 +107,10 @@ def _delimiter(path: Path, head: list[str], least_columns: int) -> str:
     mixes_tabs_and_spaces = (
         best == "\t" and spaced is not None and spaced[0] == shares[best][0] and spaced > shares[best]
     )
-    return WHITESPACE if mixes_tabs_and_spaces else best
+    # Such as `1 2 0,5`, or two ids and a dict of attributes.
+    starts = [record.cells[0].split()[:2] for record in _records(path, head, best)[-5:]]
+    has_spaced_ids = best == "," and all(len(start) == 2 and "".join(start).isdecimal() for start in starts)
+    return WHITESPACE if mixes_tabs_and_spaces or has_spaced_ids else best
 
 
 def _has_letter(cells: list[str]) -> bool:
@@ -130,6 +138,12 @@ def _count_titles(records: list[Record], width: int, expected: Expectation) -> i
     return padded if padded > count and below and (expected.header or _is_header(below, expected)) else count
 
 
+def _is_short_header(record: Record, below: Record, expected: Expectation) -> bool:
+    """R writes no name for its column of row names."""
+    is_named = expected.names_a_header(record.cells) and not expected.names_a_header(below.cells)
+    return is_named and len(record.cells) == len(below.cells) - 1
+
+
 def _may_be_title(record: Record, below: list[Record], width: int) -> bool:
     """Keeps data from being skipped because a later row happens to look like a header."""
     cells = record.cells
@@ -155,6 +169,9 @@ def _is_header(rows: Rows, expected: Expectation) -> bool | None:
     first, *rest = (row[:_MOST_CELLS_JUDGED] for row in rows)
     if len(first) > 2 and first == ["", *map(str, range(len(first) - 1))]:
         return True
+    # pandas numbers nameless columns. Above fractions, those numbers are no row of data.
+    if len(first) > 2 and first == list(map(str, range(len(first)))) and rest:
+        return all(any("." in cell for cell in row) for row in rest)
     if not rest or any(_is_value(cell) or (cell and cell.lower() in NO_VALUE) for cell in first):
         return False
     below = {cell for row in rest for cell in row if cell}

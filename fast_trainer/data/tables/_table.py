@@ -52,6 +52,8 @@ class Table:
     decimal: str = "."
     """`.`, `,`, or `?` where nothing in the first rows tells."""
     line_word: str = "line"
+    body_lines: range = range(0)
+    """After a pass over a text table: the lines below its header, blank ones included."""
 
     def chunks(self, columns: Sequence[int]) -> Iterator[Chunk]:
         """The data rows. Text comes without surrounding spaces; blank rows are left out."""

@@ -80,6 +80,8 @@ class TextTable(Table):
                 if len(chunk.lines):
                     yield chunk
         self._num_later_comments = reader.num_comments
+        has_top = self.has_header or self._layout.num_titles or self._num_comments
+        self.body_lines = range(self._layout.lines_before_data + 1 if has_top else 1, reader.lines_read + 1)
 
     def _parse_regular(self, block: str, columns: Sequence[int]) -> list[pa.Array] | None:
         """None unless each line is one row of the table's width, so that both readers would agree."""

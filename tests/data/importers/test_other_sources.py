@@ -37,6 +37,7 @@ def test_npz_dialects(importer, tmp_path, arrays):
 
 
 def test_npz_masks_and_i8(importer, tmp_path):
+    assert importer(npz(tmp_path, {"edges": [[0, 2]], "train_idx": [[0], [2]]})).splits["train"].tolist() == [0, 2]
     arrays = {"edges": [[0, 1]], "y": [0, 1, 0], "train_masks": [[1, 0, 0], [0, 0, 1]], "test_mask": [0, 0, 1]}
     assert importer(npz(tmp_path, arrays)).splits["train"].tolist() == [0]
     assert "train and test share 1" in importer.refuses(npz(tmp_path, arrays), "--split-name", 1)

@@ -92,7 +92,31 @@ def test_columns_get_their_roles_and_the_roles_are_printed(importer):
         assert fact in importer.printed
 
 
+def test_values_that_differ_only_in_spelling_earn_a_warning(cli, importer):
+    importer(EDGES, "--label-column", "y", nodes=table("id,c,y", ["red", "Red", "red"], ["p", "p.", "q"]))
+    assert "'Red' and 'red' in the column 'c'" in cli.warnings
+    assert "'p' and 'p.' in the labels" in cli.warnings
+
+
+def test_what_pandas_and_r_add_to_a_table_shifts_nothing(importer):
+    nodes = ",user_id,split\n0,2,train\n1,0,NA\n2,1,test\n"
+    dataset = importer("0,1\n", nodes=nodes, features="0,1,2\n" + "0.5,1,2\n" * 3, labels='label\n""\n1\n0\n')
+    assert (node_ids(dataset), named_labels(dataset)) == (["2", "0", "1"], [None, "1", "0"])
+    assert (dataset.splits["test"].tolist(), all_features(dataset)[0].tolist()) == ([2], [0.5, 1, 2])
+
+
+def test_array_labels_follow_the_rules_of_columns(importer, tmp_path):
+    def labels(values, *flags):
+        np.save(tmp_path / "y.npy", values)
+        return importer("0,1\n", *flags, labels=tmp_path / "y.npy")
+
+    assert labels(np.arange(30) ** 2).task == "regression"
+    np.testing.assert_array_equal(labels([1.5, -999, 2.5], "--missing-label", "-999.0").y, [1.5, np.nan, 2.5])
+    assert labels([0.0, 1.0, np.nan], "--positive-class", "0").y.tolist() == [1, 0, -1]
+
+
 def test_a_word_among_numbers_is_not_a_category(importer):
+    assert "'no' is not a number" in importer.refuses(EDGES, nodes=table("id,x", [52, "no", 61]))
     assert "line 3, column 'x': '2 kg' is not a number" in importer.refuses(EDGES, nodes=table("id,x", [1, "2 kg", 3]))
 
 
@@ -143,6 +167,7 @@ def test_features_come_only_from_their_file(importer, tmp_path, form):
         ("id,x\na,1\nb,2\nc,3\n", "pass this table as --nodes"),
         ('{"a": [1.5]}', "the id 'a' holds [1.5]"),
         ('{"a": [1000000000000]}', "from 0 to 999,999"),
+        ('{"a": [0, 1, 0]}', "vectors of 0 and 1"),
         ('{"a": [[1]]}', "nested"),
         ('{"a": [1], "a": [2]}', "given twice"),
         ('{"z": [1]}', "--dangling"),
