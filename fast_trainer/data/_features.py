@@ -1,7 +1,8 @@
 """The feature table and its three storage types."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fast_trainer.core._errors import InputError
+from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._arrays import NpyWriter, as_numpy, packed, row_chunks, rows_per_chunk
 from fast_trainer.data._graph import Graph
 
@@ -125,10 +127,16 @@ class FeatureWriter:
         return Features(writer.finish(), dtype)
 
     def write_array(self, values: np.ndarray, num_rows: int, name: str, least_rows: int = 0) -> Features | None:
-        chunks = (chunk for _, chunk in row_chunks(check_table(values, num_rows, name)))
-        return self.write(
-            chunks, lambda row, column: f"{name}, row {row}, column {column} (counted from 0)", least_rows
-        )
+        table = check_table(values, num_rows, name)
+
+        def chunks() -> Generator[np.ndarray, None, None]:
+            with progress_bar("writing features", num_rows, "row") as bar:
+                for _, chunk in row_chunks(table):
+                    yield chunk
+                    bar.update(len(chunk))
+
+        with closing(chunks()) as rows:
+            return self.write(rows, lambda row, column: f"{name}, row {row}, column {column} (from 0)", least_rows)
 
     def _stored(self, chunk: np.ndarray, dtype: str, first_row: int, locate: Locate) -> np.ndarray:
         if self.fill is not None and chunk.dtype.kind == "f":

@@ -14,6 +14,7 @@ import xxhash
 from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._files import check_replaceable, read_versioned_json, staged_folder, write_json
 from fast_trainer.core._machine import usable_memory
+from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._arrays import map_npy, mapped_file, packed, prefer_huge_pages, row_chunks, write_npy
 from fast_trainer.data._contents import Contents, Ragged
 from fast_trainer.data._features import STORAGE, Features
@@ -55,11 +56,14 @@ class _Layout:
             for name, stored in self.arrays.items()
         }
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, progress: bool) -> str:
         digest = xxhash.xxh3_128(json.dumps(self.manifest, sort_keys=True).encode())
-        for stored in self.arrays.values():
-            for chunk in stored.chunks():
-                digest.update(chunk.reshape(-1).view(np.uint8).data)
+        total = sum(stored.values.size * _storage(stored.dtype).itemsize for stored in self.arrays.values())
+        with progress_bar("fingerprinting", total, "B", disable=not progress) as bar:
+            for stored in self.arrays.values():
+                for chunk in stored.chunks():
+                    digest.update(chunk.reshape(-1).view(np.uint8).data)
+                    bar.update(chunk.nbytes)
         return digest.hexdigest()
 
     def _add(self, name: str, values: np.ndarray | None, dtype: str | None = None) -> str | None:
@@ -116,7 +120,7 @@ class _Layout:
 
 
 def fingerprint_of(contents: Contents) -> str:
-    return _Layout(contents).fingerprint()
+    return _Layout(contents).fingerprint(progress=False)
 
 
 def staged_dataset(path: Path, overwrite: bool) -> contextlib.AbstractContextManager[Path]:
@@ -135,7 +139,7 @@ def write_contents(contents: Contents, folder: Path) -> None:
             source.rename(target)
         else:
             write_npy(target, stored.chunks(), _storage(stored.dtype), stored.values.shape[1:])
-    write_json(folder / MANIFEST, layout.manifest | {"fingerprint": layout.fingerprint()})
+    write_json(folder / MANIFEST, layout.manifest | {"fingerprint": layout.fingerprint(progress=True)})
 
 
 class _Reader:
