@@ -36,6 +36,9 @@ def _report(message: str, status: int) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    # So that `module:Class` finds the working directory's modules, as it does under `python -m`.
+    if "" not in sys.path:
+        sys.path.append("")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Unwinding, unlike dying, removes unfinished output.

@@ -1,8 +1,10 @@
 """Train a model on a dataset and write a run folder."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
     from fast_trainer.training._trainer import Trainer
 
     trainer = Trainer(dataset, None, config, arguments.out, resume=arguments.resume, overwrite=arguments.overwrite)
-    summary = trainer.fit()
+    # A user's model may print.
+    with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        summary = trainer.fit()
     if arguments.json:
         print(json.dumps(summary, indent=2))
         return

@@ -28,6 +28,15 @@ def test_flags_override_the_config_file_and_the_resolved_config_can_be_reused(cl
     assert json.loads(again)["test"] == pytest.approx(first["test"])
 
 
+def test_a_module_of_the_working_directory_may_print_without_spoiling_json(cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chatty.py").write_text(
+        "import fast_trainer\nprint('hello')\ndef net(*sizes):\n    return fast_trainer.build_model('gcn', *sizes)\n"
+    )
+    printed = cli("train", tiny, "--out", "run", "--model", "chatty:net", "--epochs", 1, "--fanouts", 2, "--json")
+    assert json.loads(printed)["test"]["count"] == 400
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
