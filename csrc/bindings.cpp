@@ -1,82 +1,20 @@
 // Converts arguments, keeps borrowed arrays alive and releases the GIL.
 // fast_trainer/_native.pyi describes the result.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include "binding_support.h"
 #include "common/cpu.h"
 #include "ids/text_table.h"
 #include "loading/batch_queue.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
+#include "sampling/spread.h"
 
 namespace ft {
 namespace {
-
-template <class T>
-using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using AnyVector = nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Ids = Vector<const int64_t>;
-
-template <class Array>
-void check_aligned(const Array& array) {
-  if (array.size() > 0 && reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() != 0) {
-    reject("An array is not aligned to its item size; copy it first.");
-  }
-}
-
-template <class T>
-std::span<T> span_of(const Vector<T>& array) {
-  check_aligned(array);
-  return {array.data(), array.size()};
-}
-
-std::vector<int64_t> copy_of(const Ids& array) {
-  const auto values = span_of(array);
-  return {values.begin(), values.end()};
-}
-
-template <class T>
-nb::ndarray<nb::numpy, T> to_numpy(const Buffer& buffer) {
-  nb::capsule owner(new Buffer(buffer), [](void* held) noexcept { delete static_cast<Buffer*>(held); });
-  return {buffer.as<T>(), {buffer.bytes / sizeof(T)}, owner};
-}
 
 nb::object bytes_or_none(const std::optional<Buffer>& buffer) {
   if (!buffer) return nb::none();
   return to_numpy<uint8_t>(*buffer).cast();
 }
-
-struct HeldGraph {
-  HeldGraph(Ids indptr_array, AnyVector indices_array) : indptr(indptr_array), indices(indices_array) {
-    const bool wide = indices.dtype() == nb::dtype<int64_t>();
-    if (!wide && indices.dtype() != nb::dtype<int32_t>()) reject("indices must be int32 or int64.");
-    if (indptr.size() == 0) reject("indptr must have one entry more than there are nodes.");
-    check_aligned(indices);
-    view = {span_of(indptr).data(), indices.data(), wide, static_cast<int64_t>(indptr.size()) - 1,
-            static_cast<int64_t>(indices.size())};
-  }
-  Ids indptr;
-  AnyVector indices;
-  Graph view;
-};
-
-struct HeldTable {
-  HeldTable(ByteRows array, Widening widening)
-      : rows(array),
-        view{reinterpret_cast<const std::byte*>(rows.data()), static_cast<int64_t>(rows.shape(0)),
-             static_cast<int64_t>(rows.shape(1)), widening} {
-    if (widening != Widening::kNone && view.row_bytes % 2 != 0) reject("16-bit rows need an even size.");
-  }
-  ByteRows rows;
-  Table view;
-};
 
 std::optional<Table> view_of(const std::optional<HeldTable>& table) {
   return table ? std::optional(table->view) : std::nullopt;
@@ -190,7 +128,14 @@ void bind_sampling(nb::module_& m) {
             }
             return to_numpy<int64_t>(edges);
           },
-          "nodes"_a.noconvert(), "hop"_a);
+          "nodes"_a.noconvert(), "hop"_a)
+      .def(
+          "spread",
+          [](const HeldGraph& graph, Vector<const float> values, Vector<float> totals) {
+            nb::gil_scoped_release unlocked;
+            spread(graph.view, span_of(values), span_of(totals));
+          },
+          "values"_a.noconvert(), "totals"_a.noconvert());
 }
 
 void bind_batches(nb::module_& m) {
@@ -218,11 +163,6 @@ void bind_batches(nb::module_& m) {
 }
 
 void bind_loading(nb::module_& m) {
-  nb::enum_<Widening>(m, "Widening")
-      .value("none", Widening::kNone)
-      .value("float16", Widening::kFloat16)
-      .value("bfloat16", Widening::kBfloat16);
-  nb::class_<HeldTable>(m, "Table").def(nb::init<ByteRows, Widening>(), "rows"_a.noconvert(), "widening"_a);
   nb::class_<HeldRecording>(m, "Recording").def(nb::init<>());
 
   nb::class_<HeldMaker>(m, "BatchMaker")
@@ -284,6 +224,7 @@ NB_MODULE(_native, m) {
   m.def("force_portable", &ft::force_portable, "forced"_a);
   ft::bind_sampling(m);
   ft::bind_batches(m);
+  ft::bind_features(m);
   ft::bind_loading(m);
   ft::bind_ids(m);
 }

@@ -52,3 +52,10 @@ def both_instruction_sets(request):
     _native.force_portable(request.param == "portable")
     yield
     _native.force_portable(False)
+
+
+@pytest.fixture(scope="session")
+def tiny_in_parts(tiny):
+    path = tiny.with_name("tiny-in-4")
+    assert main(["partition", str(tiny), "--parts", "4", "--out", str(path)]) == 0
+    return path

@@ -7,6 +7,10 @@ import pytest
 import torch
 
 import fast_trainer as ft
+from fast_trainer.partition._config import PartitionConfig
+from fast_trainer.partition._partition import partition
+from fast_trainer.sampling._queue import StepQueue
+from fast_trainer.sampling._workload import Workload
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMAND = [sys.executable, "-m", "fast_trainer"]
@@ -85,3 +89,34 @@ def named_edges(dataset):
 def named_labels(dataset):
     names = dataset._contents.labels.names
     return [names[label] if label >= 0 else None for label in dataset.y]
+
+
+def partitioned(dataset, path, num_parts, **options):
+    partition(dataset, num_parts, path, PartitionConfig(**options))
+    return ft.Dataset.open(path)
+
+
+def workload_of(dataset, fanouts, batch_size, **options):
+    contents = dataset._contents
+    options = {"examples": contents.labelled("train"), "num_ranks": len(contents.book)} | options
+    return Workload(contents=contents, fanouts=fanouts, batch_size=batch_size, **options)
+
+
+def sampled_nodes(workload, epoch):
+    queue = StepQueue.of_samples(workload.contents, len(workload.fanouts), 1)
+    return [prepared.arrays.nodes().tolist() for prepared in queue.prepared(workload.steps(epoch))]
+
+
+def write_subgraphs(folder, num_nodes=120, count=60):
+    """SubGNN's layout: runs of a ring's nodes, labelled by their length."""
+    random = np.random.default_rng(0)
+    folder.mkdir()
+    edges = [(node, (node + step) % num_nodes) for node in range(num_nodes) for step in (1, 2, 7)]
+    (folder / "edge_list.txt").write_text("".join(f"{u} {v}\n" for u, v in edges))
+    lines = []
+    for number in range(count):
+        members = (random.integers(num_nodes) + np.arange(2 + number % 4)) % num_nodes
+        split = ("train", "train", "train", "val", "test")[number % 5]
+        lines.append(f"{'-'.join(map(str, members))}\t{'AB'[len(members) > 3]}\t{split}\n")
+    (folder / "subgraphs.pth").write_text("".join(lines))
+    return folder

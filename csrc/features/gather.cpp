@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kBytesAhead = 2048;
-constexpr int64_t kRowsBetweenStopChecks = 4096;
+constexpr int64_t kRowsLocatedTogether = 256;
 
 float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
@@ -62,24 +62,24 @@ FT_TARGET_AVX2 inline void widen_row_avx2(const std::byte* from, std::byte* to, 
 #endif
 
 template <void (*write_row)(const std::byte*, std::byte*, int64_t)>
-void gather_with(const Table table, std::span<const int64_t> rows, std::byte* out, int64_t out_stride,
+void gather_with(const Table& table, std::span<const int64_t> rows, std::byte* out, int64_t out_stride,
                  const StopFlag& stop) {
-  const int64_t count = std::ssize(rows), bytes = table.row_bytes;
+  const int64_t bytes = table.row_bytes;
   const int64_t rows_ahead = std::clamp<int64_t>(kBytesAhead / bytes, 1, 32);
   const int64_t prefetched_bytes = std::min(bytes, kBytesAhead);
-  const auto row_at = [&](int64_t i) {
-    const int64_t row = rows[i];
-    if (row < 0 || row >= table.num_rows) reject("Row ", row, " is not in a table of ", table.num_rows, " rows.");
-    return table.data + row * bytes;
-  };
-  for (int64_t i = 0; i < count; ++i) {
-    if (i % kRowsBetweenStopChecks == 0) stop.check();
-    if (i + rows_ahead < count) {
-      const std::byte* const later = row_at(i + rows_ahead);
-      for (int64_t at = 0; at < prefetched_bytes; at += kCacheLine) prefetch(later + at);
-      prefetch(later + prefetched_bytes - 1);
+  const std::byte* from[kRowsLocatedTogether + 32];
+  for (; !rows.empty(); rows = rows.subspan(std::min<int64_t>(rows.size(), kRowsLocatedTogether))) {
+    stop.check();
+    const int64_t located = std::min<int64_t>(rows.size(), kRowsLocatedTogether + rows_ahead);
+    for (int64_t i = 0; i < located; ++i) from[i] = table.row(rows[i]);
+    for (int64_t i = 0; i < std::min(located, kRowsLocatedTogether); ++i, out += out_stride) {
+      if (i + rows_ahead < located) {
+        const std::byte* const later = from[i + rows_ahead];
+        for (int64_t at = 0; at < prefetched_bytes; at += kCacheLine) prefetch(later + at);
+        prefetch(later + prefetched_bytes - 1);
+      }
+      write_row(from[i], out, bytes);
     }
-    write_row(row_at(i), out + i * out_stride, bytes);
   }
 }
 
@@ -110,6 +110,19 @@ void gather(const Table& table, std::span<const int64_t> rows, std::byte* out, i
     case Widening::kBfloat16:
       return gather_with<widen_row<from_bfloat16>>(table, rows, out, out_stride, stop);
   }
+}
+
+Buffer gather(const Table& table, std::span<const int64_t> rows, std::optional<int64_t> num_marked, BufferPool& pool,
+              const StopFlag& stop) {
+  const int64_t row_bytes = table.output_row_bytes(), stride = row_bytes + (num_marked ? sizeof(float) : 0);
+  Buffer result = pool.acquire(rows.size() * stride);
+  std::byte* const out = result.as<std::byte>();
+  gather(table, rows, out, stride, stop);
+  for (int64_t i = 0; num_marked && i < std::ssize(rows); ++i) {
+    const float mark = i < *num_marked ? 1.0f : 0.0f;
+    std::memcpy(out + i * stride + row_bytes, &mark, sizeof mark);
+  }
+  return result;
 }
 
 }  // namespace ft

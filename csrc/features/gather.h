@@ -2,29 +2,24 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "common/errors.h"
+#include "common/memory.h"
+#include "features/table.h"
 
 namespace ft {
-
-// How stored values become output values.
-enum class Widening { kNone, kFloat16, kBfloat16 };
-
-// Contiguous rows, borrowed from the caller.
-struct Table {
-  const std::byte* data = nullptr;
-  int64_t num_rows = 0;
-  int64_t row_bytes = 0;
-  Widening widening = Widening::kNone;  // anything else gives float32
-
-  int64_t output_row_bytes() const { return widening == Widening::kNone ? row_bytes : 2 * row_bytes; }
-};
 
 // Writes row rows[i] of the table at out + i * out_stride.
 // Requires out_stride >= table.output_row_bytes(). Throws BadInput for a row
 // that the table lacks.
 void gather(const Table& table, std::span<const int64_t> rows, std::byte* out, int64_t out_stride,
             const StopFlag& stop);
+
+// The same into a pooled buffer. With `num_marked`, each row ends in one more
+// float32: 1 for the first so many rows, else 0.
+Buffer gather(const Table& table, std::span<const int64_t> rows, std::optional<int64_t> num_marked, BufferPool& pool,
+              const StopFlag& stop);
 
 }  // namespace ft

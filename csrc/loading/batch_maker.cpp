@@ -1,7 +1,6 @@
 #include "loading/batch_maker.h"
 
 #include <chrono>
-#include <cstring>
 
 namespace ft {
 
@@ -36,34 +35,17 @@ Sample BatchMaker::sample_or_replay(const Job& job, const StopFlag& stop) {
   return result;
 }
 
-Buffer BatchMaker::gather_features(const Sample& sample, int64_t num_seeds, const StopFlag& stop) {
-  const std::span<const int64_t> nodes = sample.nodes.span<int64_t>();
-  const int64_t row_bytes = tables_.features->output_row_bytes();
-  const int64_t stride = row_bytes + (tables_.mark_seeds ? sizeof(float) : 0);
-  Buffer features = feature_pool_.acquire(nodes.size() * stride);
-  std::byte* const out = features.as<std::byte>();
-  gather(*tables_.features, nodes, out, stride, stop);
-  if (tables_.mark_seeds) {
-    for (int64_t i = 0; i < std::ssize(nodes); ++i) {
-      const float mark = i < num_seeds ? 1.0f : 0.0f;
-      std::memcpy(out + i * stride + row_bytes, &mark, sizeof mark);
-    }
-  }
-  return features;
-}
-
 PreparedBatch BatchMaker::make(const Job& job, const StopFlag& stop) {
   using Clock = std::chrono::steady_clock;
   PreparedBatch batch;
   const auto started = Clock::now();
   batch.sample = sample_or_replay(job, stop);
   const auto sampled = Clock::now();
-  if (tables_.features) batch.features = gather_features(batch.sample, std::ssize(job.seeds), stop);
-  if (tables_.labels) {
-    const int64_t stride = tables_.labels->output_row_bytes();
-    batch.labels = label_pool_.acquire(job.examples.size() * stride);
-    gather(*tables_.labels, job.examples, batch.labels->as<std::byte>(), stride, stop);
+  if (tables_.features) {
+    const auto num_marked = tables_.mark_seeds ? std::optional(std::ssize(job.seeds)) : std::nullopt;
+    batch.features = gather(*tables_.features, batch.sample.nodes.span<int64_t>(), num_marked, feature_pool_, stop);
   }
+  if (tables_.labels) batch.labels = gather(*tables_.labels, job.examples, std::nullopt, label_pool_, stop);
   batch.sample_seconds = std::chrono::duration<double>(sampled - started).count();
   batch.gather_seconds = std::chrono::duration<double>(Clock::now() - sampled).count();
   return batch;

@@ -50,7 +50,6 @@ class BatchMaker {
  private:
   Sample sample(const Job& job, const StopFlag& stop);
   Sample sample_or_replay(const Job& job, const StopFlag& stop);
-  Buffer gather_features(const Sample& sample, int64_t num_seeds, const StopFlag& stop);
 
   Graph graph_;
   BatchTables tables_;

@@ -5,10 +5,12 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <numeric>
 #include <random>
 #include <set>
 
 #include "common/cpu.h"
+#include "features/lookahead.h"
 #include "ids/text_table.h"
 #include "loading/batch_queue.h"
 
@@ -117,7 +119,7 @@ void gathers_stay_inside_their_rows() {
     const std::vector<int64_t> rows{8, 0, 8, 3};
     const auto* const data = reinterpret_cast<const std::byte*>(stored.data());
     for (const Widening widening : {Widening::kNone, Widening::kFloat16, Widening::kBfloat16}) {
-      const Table table{data, 9, 2 * width, widening};
+      const Table table = Table(2 * width, widening).append(data, 4).append(nullptr, 0).append(data + 8 * width, 5);
       std::vector<std::byte> results[2];
       for (const bool portable : {false, true}) {
         force_portable(portable);
@@ -133,7 +135,7 @@ void gathers_stay_inside_their_rows() {
 void queues_keep_order_and_stop_anywhere() {
   const RandomGraph graph(3000);
   const std::vector<float> features(3000 * 9, 2.0f);
-  const Table table{reinterpret_cast<const std::byte*>(features.data()), 3000, 9 * sizeof(float)};
+  const Table table = Table(9 * sizeof(float)).append(features.data(), 3000);
   std::vector<std::pair<Job, PreparedBatch>> kept;
   {
     BatchMaker maker(graph.view(), {table, table, true}, 2, 3);
@@ -151,6 +153,40 @@ void queues_keep_order_and_stop_anywhere() {
     const auto x = batch.features->span<float>();
     CHECK(std::ranges::count(x, 1.0f) == std::ssize(job.seeds));
     CHECK(std::ranges::count(x, 2.0f) == 9 * std::ssize(batch.sample.nodes.span<int64_t>()));
+  }
+}
+
+// Each "row" is its node's number, so a wrong slot or request shows at once.
+void caches_give_each_node_its_row() {
+  const std::vector<int64_t> owners{0, 40, 40, 70, 200};
+  for (int round = 0; round < 200; ++round) {
+    std::vector<int64_t> ranking;
+    for (int64_t node = 0; node < 200; ++node) {
+      if ((node < 40 || node >= 70) && between(0, 9)) ranking.push_back(node);
+    }
+    std::shuffle(ranking.begin(), ranking.end(), generator);
+    std::vector<int64_t> held(ranking.begin(), ranking.begin() + between(0, std::ssize(ranking)));
+    LookaheadCache cache(owners, 2, ranking, std::ssize(held));
+    std::deque<std::vector<int64_t>> window;
+    for (int step = 0; step < 40; ++step) {
+      while (window.empty() || between(0, 1)) {
+        for (int64_t& node : window.emplace_back(between(0, 60))) node = between(0, 199);
+        cache.announce(window.back());
+      }
+      const FetchPlan plan = cache.plan(window.front());
+      std::vector<int64_t> table(30);
+      std::iota(table.begin(), table.end(), 40);
+      table.insert(table.end(), held.begin(), held.end());
+      table.insert(table.end(), plan.requests.begin(), plan.requests.end());
+      for (size_t i = 0; i < window.front().size(); ++i) CHECK(table[plan.rows.as<int64_t>()[i]] == window.front()[i]);
+      window.pop_front();
+      if (between(0, 9) == 0) {
+        cache.restart(plan.slots);
+        window.clear();
+        continue;
+      }
+      for (size_t i = 0; i < plan.kept.size(); ++i) held[plan.slots[i]] = plan.requests[plan.kept[i]];
+    }
   }
 }
 
@@ -188,6 +224,7 @@ int main() {
   ft::damage_is_refused_or_harmless();
   ft::queues_keep_order_and_stop_anywhere();
   ft::gathers_stay_inside_their_rows();
+  ft::caches_give_each_node_its_row();
   ft::texts_are_numbered_as_a_map_would();
   std::puts("The C++ core passed under the sanitizers.");
 }

@@ -8,11 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import fast_trainer
-from fast_trainer.cli import _import, _info, _predict, _train
+from fast_trainer.cli import _import, _info, _partition, _predict, _simulate, _train
 from fast_trainer.cli._flags import Parser
 from fast_trainer.core._errors import InputError, TrainingError
 
-_COMMANDS = {"import": _import, "info": _info, "train": _train, "predict": _predict}
+_COMMANDS = {
+    "import": _import,
+    "info": _info,
+    "partition": _partition,
+    "simulate": _simulate,
+    "train": _train,
+    "predict": _predict,
+}
 _FAILED, _BAD_INPUT = 1, 2
 
 

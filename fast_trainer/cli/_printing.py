@@ -15,6 +15,21 @@ def print_rows(rows: Iterable[tuple[str, str]]) -> None:
         print(f"{name:<10} {printable(value)}")
 
 
+def print_table(rows: list[dict[str, str]]) -> None:
+    """The first column is aligned left, and the others right."""
+    lines = [list(rows[0]), *(list(map(printable, row.values())) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for first, *others in lines:
+        print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
+
+
+def byte_size(count: int) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count} B"
+
+
 def print_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
         print(f"fast-trainer: warning: {printable(warning)}", file=sys.stderr)
@@ -50,4 +65,12 @@ def dataset_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("classes", f"{facts['num_classes']:,} ({_counts(facts['class_counts'])})"))
     if facts["task"] == "binary":
         rows.append(("positive", list(facts["class_counts"])[-1]))
-    return [*rows, ("splits", _counts(facts["splits"]))]
+    return [*rows, ("splits", _counts(facts["splits"])), *(part_rows(facts) if len(facts["parts"]) > 1 else ())]
+
+
+def part_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = [("parts", f"{len(facts['parts'])}, which cut {facts['edge_cut']:.1%} of the edges")]
+    for number, sizes in enumerate(facts["parts"]):
+        absent = " (its features are not on this machine)" if number in facts["absent_parts"] else ""
+        rows.append((f"part {number}", _counts(sizes) + absent))
+    return rows

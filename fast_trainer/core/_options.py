@@ -76,6 +76,17 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def each(check_one: Check) -> Check:
+    """For a list of values, of which repeats count once."""
+
+    def check(name: str, values: Any) -> Sequence[Any]:
+        if isinstance(values, str) or not isinstance(values, Sequence) or not values:
+            raise _refuse(name, values, "a list with commas between its values")
+        return tuple(dict.fromkeys(check_one(name, value) for value in values))
+
+    return check
+
+
 def fanout_list(name: str, value: Any) -> Sequence[int]:
     values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else []
     if not values or not all(isinstance(f, Integral) and -1 <= int(f) <= _LARGEST_COUNT for f in values):

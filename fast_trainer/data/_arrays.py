@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fast_trainer import _native
 from fast_trainer.core._errors import InputError, first_line
 
 # Large writes also let the kernel cache the file on huge pages.
@@ -43,6 +44,12 @@ def read_only(array: np.ndarray) -> np.ndarray:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+def native_table(runs: Iterable[np.ndarray], widen_from: str = "none") -> _native.Table:
+    """The rows of several arrays, one after the other, for the C++ core to gather from."""
+    as_bytes = [(rows[:, None] if rows.ndim == 1 else rows).view(np.uint8) for rows in runs]
+    return _native.Table(as_bytes, _native.Widening[widen_from])
 
 
 def map_npy(path: Path) -> np.ndarray:

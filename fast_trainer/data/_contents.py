@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._arrays import concatenated_ranges, first_outside
 from fast_trainer.data._features import NUM_DEGREE_FEATURES, Features, degree_features
@@ -53,9 +54,16 @@ class Contents:
     subgraph_ids: Ragged | None = None
     encodings: list[dict[str, Any]] | None = None
     """How a node table's columns became the features."""
+    parts: RangePartitionBook | None = None
+    original_index: np.ndarray | None = None
+    """Each node's number before any partitioning. Both are None in a dataset that was never partitioned."""
 
     def changed(self, **fields: Any) -> "Contents":
         return replace(self, **fields)
+
+    @property
+    def book(self) -> RangePartitionBook:
+        return self.parts or RangePartitionBook((0, self.graph.num_nodes))
 
     @property
     def num_examples(self) -> int:
@@ -72,10 +80,38 @@ class Contents:
 
     @cached_property
     def model_inputs(self) -> Features:
-        return self.features or degree_features(self.graph)
+        return self.features or degree_features(self.graph, self.book)
 
     def describe_example(self, example: int) -> str:
-        return str(example) if self.example_ids is None else shown(self.example_ids.text(example))
+        return str(self.first_numbers(example)) if self.example_ids is None else shown(self.example_ids.text(example))
+
+    def first_numbers(self, examples: Any) -> Any:
+        """The examples' numbers before any partitioning, which renumbers nodes but not subgraphs."""
+        return examples if self.original_index is None or self.subgraphs is not None else self.original_index[examples]
+
+    def labelled(self, split: str) -> np.ndarray:
+        """A split's examples that have a label; all of them in a dataset without labels."""
+        examples = self.splits.get(split, np.zeros(0, np.int64))
+        return examples if self.labels is None else examples[self.labels.known(examples)]
+
+    def seed_nodes(self, examples: np.ndarray) -> np.ndarray:
+        return examples if self.subgraphs is None else self.subgraphs.take(examples).values
+
+    def parts_of(self, examples: np.ndarray, node_parts: np.ndarray | None = None) -> np.ndarray:
+        """A subgraph belongs to the first of the parts that own most of its members."""
+        owners_of = self.book.owners if node_parts is None else node_parts.take
+        if self.subgraphs is None:
+            return owners_of(examples)
+        members = self.subgraphs.take(examples)
+        member_parts = owners_of(members.values)
+        num_parts = int(member_parts.max(initial=0)) + 1
+        rows = np.repeat(np.arange(len(examples)), np.diff(members.offsets))
+        pairs, counts = np.unique(rows * num_parts + member_parts, return_counts=True)
+        rows, parts = np.divmod(pairs[np.lexsort((-counts, pairs // num_parts))], num_parts)
+        is_best = np.diff(rows, prepend=-1) > 0
+        owners = np.zeros(len(examples), np.int64)
+        owners[rows[is_best]] = parts[is_best]
+        return owners
 
     def examples(self, selection: Any) -> np.ndarray:
         """The examples meant by a split's name, a list of ids or a boolean mask."""
@@ -90,8 +126,10 @@ class Contents:
         """The checks that take constant time."""
         self.graph.check_ends()
         num_nodes = self.graph.num_nodes
-        if self.features is not None and len(self.features.rows) != num_nodes:
-            raise InputError(f"There are {num_nodes} nodes, but {len(self.features.rows)} feature rows.")
+        if self.features is not None and self.features.book != self.book:
+            raise InputError(f"There are {num_nodes} nodes, but {self.features.book.total} feature rows.")
+        if self.original_index is not None and len(self.original_index) != num_nodes:
+            raise InputError(f"There are {num_nodes} nodes, but original_index has {len(self.original_index)}.")
         if self.labels is not None:
             self.labels.check_shape(self.num_examples)
         for ids, count in ((self.node_ids, num_nodes), (self.subgraph_ids, self.num_examples)):
@@ -113,4 +151,14 @@ class Contents:
                 lists.check(name)
         if self.subgraphs is not None and first_outside(self.subgraphs.values, 0, self.graph.num_nodes) is not None:
             raise InputError("A subgraph has a member that is not in the graph.")
+        if self.original_index is not None and not _is_permutation(self.original_index):
+            raise InputError("original_index does not list each node once.")
         checked_splits(self.splits, self.num_examples, self.describe_example)
+
+
+def _is_permutation(numbers: np.ndarray) -> bool:
+    if first_outside(numbers, 0, len(numbers)) is not None:
+        return False
+    seen = np.zeros(len(numbers), bool)
+    seen[numbers] = True
+    return bool(seen.all())

@@ -105,10 +105,16 @@ class Dataset:
     def splits(self) -> dict[str, np.ndarray]:
         return {name: read_only(ids) for name, ids in self._contents.splits.items()}
 
+    @property
+    def original_index(self) -> np.ndarray:
+        """Each node's number before any partitioning."""
+        index = self._contents.original_index
+        return read_only(np.arange(self.num_nodes) if index is None else index)
+
     def features(self, nodes: Any) -> np.ndarray:
         """The float32 rows that a model gets for `nodes`, which are ids or a mask."""
         inputs = self._contents.model_inputs
-        return widen(inputs.rows[select(nodes, self.num_nodes, "nodes")], inputs.dtype)
+        return widen(inputs.take(select(nodes, self.num_nodes, "nodes")), inputs.dtype)
 
     def __repr__(self) -> str:
         return (

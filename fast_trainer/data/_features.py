@@ -1,7 +1,7 @@
 """The feature table and its three storage types."""
 
 import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._arrays import NpyWriter, as_numpy, packed, row_chunks, rows_per_chunk
@@ -30,13 +31,33 @@ Locate = Callable[[int, int], str]
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    rows: np.ndarray
-    """[nodes, width] in STORAGE[dtype]."""
+    """A row for each node, in one array a part."""
+
+    parts: Sequence[np.ndarray | Callable[[], np.ndarray]]
+    """[nodes, width] in STORAGE[dtype], or what maps it: a machine may hold only some parts."""
+    book: RangePartitionBook
+    width: int
     dtype: str
 
+    @classmethod
+    def of(cls, rows: np.ndarray, dtype: str, book: RangePartitionBook | None = None) -> "Features":
+        book = book or RangePartitionBook((0, len(rows)))
+        return cls([rows[book[part]] for part in range(len(book))], book, rows.shape[1], dtype)
+
     @property
-    def width(self) -> int:
-        return self.rows.shape[1]
+    def row_bytes(self) -> int:
+        return self.width * STORAGE[self.dtype].itemsize
+
+    def part(self, number: int) -> np.ndarray:
+        rows = self.parts[number]
+        return rows() if callable(rows) else rows
+
+    def take(self, nodes: np.ndarray) -> np.ndarray:
+        """Stored rows. Opens only the parts that hold some of them."""
+        rows, owners = np.empty((len(nodes), self.width), STORAGE[self.dtype]), self.book.owners(nodes)
+        for part in np.unique(owners).tolist():
+            rows[owners == part] = self.part(part)[nodes[owners == part] - self.book.offsets[part]]
+        return rows
 
 
 def encoded_width(encoding: Encoding) -> int:
@@ -89,12 +110,12 @@ def features_in_memory(x: Any, num_nodes: int) -> Features | None:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16:
         bits = as_numpy(x.detach().to_dense().view(torch.int16), "x").view(np.uint16)
-        features = Features(packed(check_table(bits, num_nodes, "x")), "bfloat16")
+        features = Features.of(packed(check_table(bits, num_nodes, "x")), "bfloat16")
     else:
         values = check_table(as_numpy(x, "x"), num_nodes, "x")
         dtype = "float16" if values.dtype == np.float16 else "float32"
-        features = Features(packed(narrow(values, dtype)), dtype)
-    for start, chunk in row_chunks(features.rows):
+        features = Features.of(packed(narrow(values, dtype)), dtype)
+    for start, chunk in row_chunks(features.part(0)):
         if (cell := _first_not_finite(chunk, features.dtype)) is not None:
             raise InputError(
                 f"x is not finite at row {start + cell[0]}, column {cell[1]}; fill it, for example with nan_to_num."
@@ -124,7 +145,7 @@ class FeatureWriter:
             return None
         while (missing := least_rows - writer.num_rows) > 0:
             writer.append(np.zeros((min(missing, rows_per_chunk(4 * width)), width), STORAGE[dtype]))
-        return Features(writer.finish(), dtype)
+        return Features.of(writer.finish(), dtype)
 
     def write_array(self, values: np.ndarray, num_rows: int, name: str, least_rows: int = 0) -> Features | None:
         table = check_table(values, num_rows, name)
@@ -157,11 +178,11 @@ def not_finite_feature(place: str, value: float) -> InputError:
     return InputError(f"{place}: the feature is {found}; pass --fill-missing 0 (or another number) to fill it.")
 
 
-def degree_features(graph: Graph) -> Features:
+def degree_features(graph: Graph, book: RangePartitionBook) -> Features:
     """Stands in for missing features. Its scale is fixed, so it means the same in every graph."""
     degrees = graph.in_degrees().astype(np.float32)
     rows = np.ones((graph.num_nodes, NUM_DEGREE_FEATURES), np.float32)
     rows[:, 1] = np.log1p(degrees) / 4
     rows[:, 2] = np.log1p(graph.out_degrees()) / 4
     rows[:, 3] = 1 / np.sqrt(1 + degrees)
-    return Features(rows, "float32")
+    return Features.of(rows, "float32", book)

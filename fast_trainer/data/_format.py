@@ -4,13 +4,14 @@ import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._files import check_replaceable, read_versioned_json, staged_folder, write_json
 from fast_trainer.core._machine import usable_memory
@@ -23,7 +24,11 @@ from fast_trainer.data._labels import Labels
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
-_KNOWN_REQUIREMENTS = {"subgraphs"}
+_KNOWN_REQUIREMENTS = {"subgraphs", "parts"}
+
+
+class AbsentPart(InputError):
+    """A part's feature file is not on this machine."""
 
 
 def _storage(dtype: str) -> np.dtype:
@@ -46,7 +51,7 @@ class _Layout:
         self.arrays: dict[str, _Stored] = {}
         self.manifest: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
-            "requires": [] if contents.subgraphs is None else ["subgraphs"],
+            "requires": [name for name in sorted(_KNOWN_REQUIREMENTS) if getattr(contents, name) is not None],
             "node_sets": [self._node_set(contents)],
             "edge_sets": [self._edge_set(contents.graph)],
             "examples": self._examples(contents),
@@ -85,8 +90,13 @@ class _Layout:
         return {
             "name": "node",
             "count": contents.graph.num_nodes,
-            "parts": [0, contents.graph.num_nodes],
-            "features": features and [self._add("features/00000", features.rows, features.dtype)],
+            "parts": list(contents.book.offsets),
+            "original_index": self._add("original_index", contents.original_index),
+            "features": features
+            and [
+                self._add(f"features/{part:05d}", features.part(part), features.dtype)
+                for part in range(len(features.book))
+            ],
             "feature_encodings": contents.encodings,
             "ids": self._add_lists("ids", contents.node_ids),
         }
@@ -145,24 +155,25 @@ def write_contents(contents: Contents, folder: Path) -> None:
 class _Reader:
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
         self._folder, self._manifest = folder, manifest
-        self.mapped: list[np.ndarray] = []
 
     def contents(self) -> Contents:
         (nodes,), (edges,), examples = (self._manifest[key] for key in ("node_sets", "edge_sets", "examples"))
         weights = edges["weights"] and self._vector(edges["weights"], "float32")
         graph = Graph(self._vector(edges["indptr"], "int64"), self._vector(edges["indices"], "int32", "int64"), weights)
-        counts = (nodes["count"], edges["count"], nodes["parts"])
-        if counts != (graph.num_nodes, graph.num_edges, [0, graph.num_nodes]):
+        book, original_index = RangePartitionBook(tuple(nodes["parts"])), nodes.get("original_index")
+        if (nodes["count"], book.total, edges["count"]) != (graph.num_nodes, graph.num_nodes, graph.num_edges):
             raise InputError(f"Its arrays hold {graph.num_nodes} nodes and {graph.num_edges} edges, unlike {MANIFEST}.")
         return Contents(
             graph,
-            features=self._features(nodes["features"]),
+            features=self._features(nodes["features"], book),
             labels=self._labels(examples),
             splits={name: self._vector(array, "int64") for name, array in examples["splits"].items()},
             node_ids=self._lists(nodes["ids"], "uint8"),
             subgraphs=self._lists(examples["subgraph_members"], "int64"),
             subgraph_ids=self._lists(examples["subgraph_ids"], "uint8"),
             encodings=nodes["feature_encodings"],
+            parts=book if original_index or len(book) > 1 else None,
+            original_index=original_index and self._vector(original_index, "int64"),
         )
 
     def _array(self, name: str, dtypes: tuple[str, ...], dimensions: tuple[int, ...]) -> np.ndarray:
@@ -180,8 +191,15 @@ class _Reader:
             )
         if not array.flags.c_contiguous:
             raise InputError(f"{relative} is in Fortran order.")
-        self.mapped.append(array)
+        if self._fits_in_memory:
+            prefer_huge_pages(array)
         return array
+
+    @cached_property
+    def _fits_in_memory(self) -> bool:
+        """Counts the files that are on this machine."""
+        paths = (self._folder / entry["path"] for entry in self._manifest["arrays"].values())
+        return sum(path.stat().st_size for path in paths if path.is_file()) < usable_memory() // 2
 
     def _vector(self, name: str, *dtypes: str) -> np.ndarray:
         return self._array(name, dtypes, (1,))
@@ -191,11 +209,27 @@ class _Reader:
             return None
         return Ragged(self._vector(entry["offsets"], "int64"), self._vector(entry["values"], dtype))
 
-    def _features(self, names: list[str] | None) -> Features | None:
+    def _features(self, names: list[str] | None, book: RangePartitionBook) -> Features | None:
         if names is None:
             return None
-        (name,) = names
-        return Features(self._array(name, tuple(STORAGE), (2,)), self._manifest["arrays"][name]["dtype"])
+        entries = [self._manifest["arrays"][name] for name in names]
+        dtype, width = entries[0]["dtype"], entries[0]["shape"][-1]
+        described = [(entry["dtype"], entry["shape"]) for entry in entries]
+        if dtype not in STORAGE or described != [(dtype, [size, width]) for size in book.sizes]:
+            raise InputError(f"The features in {MANIFEST} are not floats of one type, with a row for each node.")
+        if len(names) == 1:
+            return Features.of(self._array(names[0], (dtype,), (2,)), dtype)
+        return Features([cache(partial(self._part, name, dtype)) for name in names], book, int(width), dtype)
+
+    def _part(self, name: str, dtype: str) -> np.ndarray:
+        path = self._folder / self._manifest["arrays"][name]["path"]
+        if not path.exists():
+            raise AbsentPart(
+                f"{path} is missing. A process needs the feature files of all the parts that it owns; "
+                "copy it here, or start more ranks."
+            )
+        with blaming(self._folder):
+            return self._array(name, (dtype,), (2,))
 
     def _labels(self, examples: dict[str, Any]) -> Labels | None:
         if examples["labels"] is None:
@@ -225,16 +259,13 @@ def read_contents(folder: Path) -> tuple[Contents, str]:
     unknown = [str(r) for r in (requires if isinstance(requires, list) else [requires])]
     if unknown := [name for name in unknown if name not in _KNOWN_REQUIREMENTS]:
         raise InputError(f"{folder} requires {shown(unknown)}, which this version lacks; upgrade fast-trainer.")
-    reader = _Reader(folder, manifest)
+    reader = _Reader(folder.absolute(), manifest)
     with blaming(folder):
         try:
             contents, fingerprint = reader.contents(), str(manifest["fingerprint"])
         except InputError:
             raise
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{MANIFEST} has a missing or wrong entry ({first_line(error)}).") from error
         contents.check_shapes()
-    if sum(array.nbytes for array in reader.mapped) < usable_memory() // 2:
-        for array in reader.mapped:
-            prefer_huge_pages(array)
     return contents, fingerprint

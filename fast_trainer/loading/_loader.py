@@ -1,19 +1,15 @@
-from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from fast_trainer import _native
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._options import fanout_list, random_seed, thread_count, whole
 from fast_trainer.data._dataset import Dataset
 from fast_trainer.loading._device import DevicePrefetcher, usable_device
-from fast_trainer.loading._producer import BatchProducer, Sources, Step
-from fast_trainer.sampling._hops import hops_of_step
-from fast_trainer.sampling._keys import Purpose, random_key
-from fast_trainer.sampling._schedule import SeedSchedule
+from fast_trainer.loading._producer import BatchProducer, Sources
+from fast_trainer.sampling._workload import Workload
 
 
 class Loader:
@@ -31,6 +27,8 @@ class Loader:
         device_prefetch: On a GPU, copy the next batch during compute.
         edge_ids: Give `e_id` when a block is unpacked.
     """
+
+    _evaluation = False
 
     def __init__(
         self,
@@ -54,12 +52,19 @@ class Loader:
         if not isinstance(dataset, Dataset):
             raise InputError(f"A Dataset is needed, not {type(dataset).__name__}; see Dataset.open and from_pyg.")
         contents, device = dataset._contents, usable_device(device)
-        self._fanouts, self._replace = fanout_list("fanouts", fanouts), bool(replace)
-        self._seed, self._epoch = random_seed("seed", seed), 0
-        self._schedule = SeedSchedule(
-            contents.examples(seeds), whole(1)("batch_size", batch_size), shuffle, drop_last, self._seed
+        self._epoch = 0
+        self._workload = Workload(
+            contents=contents,
+            fanouts=fanout_list("fanouts", fanouts),
+            seed=random_seed("seed", seed),
+            examples=contents.examples(seeds),
+            batch_size=whole(1)("batch_size", batch_size),
+            shuffle=shuffle,
+            drop_last=drop_last,
+            replace=bool(replace),
+            replay=replay,
+            evaluation=self._evaluation,
         )
-        self._recordings = defaultdict[int, _native.Recording](_native.Recording) if replay else None
         sources = Sources(
             graph=contents.graph,
             features=contents.model_inputs if features else None,
@@ -70,7 +75,7 @@ class Loader:
         )
         num_threads = thread_count("num_threads", num_threads)
         prefetch = num_threads + 1 if prefetch is None else whole(0)("prefetch", prefetch)
-        self._producer = BatchProducer(sources, len(self._fanouts), num_threads, prefetch)
+        self._producer = BatchProducer(sources, len(self._workload.fanouts), num_threads, prefetch)
         self._prefetcher = DevicePrefetcher(device, bool(device_prefetch))
 
     def set_epoch(self, epoch: int) -> None:
@@ -78,27 +83,14 @@ class Loader:
         self._epoch = whole(0)("epoch", epoch)
 
     def __len__(self) -> int:
-        return len(self._schedule)
+        return len(self._workload)
 
     def __iter__(self) -> Iterator[Batch]:
         self._epoch += 1
         return self._batches(self._epoch - 1)
 
     def _batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
-        recordings = self._recordings
-        epoch = epoch if recordings is None else 0
-        steps = (
-            Step(
-                examples,
-                hops_of_step(self._fanouts, self._replace, self._step_key(epoch, step)),
-                None if recordings is None else recordings[step],
-            )
-            for step, examples in self._schedule.steps(epoch, first_step)
-        )
-        return self._prefetcher.batches(self._producer.batches(steps))
-
-    def _step_key(self, epoch: int, step: int) -> int:
-        return random_key(self._seed, Purpose.TRAINING, epoch, step)
+        return self._prefetcher.batches(self._producer.batches(self._workload.steps(epoch, first_step)))
 
     def _take_stage_seconds(self) -> dict[str, float]:
         """The threads' time in each stage since the last call."""
@@ -110,5 +102,4 @@ class Loader:
 class EvaluationLoader(Loader):
     """Draws the same neighbours in every step and epoch, so a result does not depend on its batch."""
 
-    def _step_key(self, epoch: int, step: int) -> int:
-        return random_key(self._seed, Purpose.EVALUATION)
+    _evaluation = True

@@ -1,1 +1,1 @@
-"""Random keys, the seed schedule and sampled blocks."""
+"""Random keys, the seed schedule, sampled blocks and access probabilities."""

@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     EVALUATION = 2
     INITIAL_WEIGHTS = 3
     DROPOUT = 4
+    CACHE = 5
 
 
 def random_key(seed: int, purpose: Purpose, epoch: int = 0, step: int = 0) -> int:

@@ -20,6 +20,7 @@ from fast_trainer.core._options import (
     whole,
 )
 from fast_trainer.models._registry import BUILT_IN_MODELS
+from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, EPOCHS, FANOUTS_HELP, sampling_options
 
 METRICS = ("accuracy", "micro_f1", "binary_f1", "auroc", "pr_auc", "rmse", "mae", "loss")
 
@@ -54,20 +55,13 @@ class TrainConfig:
     dropout: float | None = option(None, "share of hidden values dropped (default: 0.5; subgraphs: 0)", _below_one, "P")
     pooling: str = option("sum", "how a subgraph's members are pooled: sum, mean or max", one_of("sum", "mean", "max"))
 
-    fanouts: Sequence[int] | None = option(
-        None,
-        "neighbours drawn at each hop, from the seeds outwards, one a layer; -1 takes all "
-        "(default: 15,10,5; subgraphs: 200)",
-        fanout_list,
-    )
-    batch_size: int | None = option(
-        None, "examples a step (default: 1024, less on small graphs; subgraphs: 32)", whole(1)
-    )
+    fanouts: Sequence[int] | None = option(None, FANOUTS_HELP, fanout_list)
+    batch_size: int | None = option(None, BATCH_SIZE_HELP, whole(1))
     replace: bool = option(False, "draw training neighbours with replacement", boolean)
     drop_last: bool = option(False, "leave out an epoch's last batch if it is short", boolean)
     replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
 
-    epochs: int = option(30, "passes over the training split", whole(1))
+    epochs: int = option(EPOCHS, "passes over the training split", whole(1))
     lr: float = option(0.003, "Adam's learning rate", positive)
     weight_decay: float = option(0.0, "Adam's L2 penalty", not_negative)
     class_weights: str | Sequence[float] | None = option(
@@ -117,19 +111,10 @@ class Sampling:
     batch_size: int
 
 
-# Each subgraph is sampled by itself, and what matters is who is next to a member: few, wide hops.
-_SUBGRAPH_DEFAULTS = {"fanouts": (200,), "batch_size": 32, "dropout": 0.0}
-_NODE_DEFAULTS = {"fanouts": (15, 10, 5), "batch_size": 1024, "dropout": 0.5}
-# A small graph would otherwise get too few updates to learn anything.
-_LEAST_STEPS, _LEAST_DEFAULT_BATCH = 8, 32
-
-
 def resolved(config: TrainConfig, subgraphs: bool, num_training: int) -> TrainConfig:
     """Fills in the defaults that depend on the dataset."""
-    defaults: dict[str, Any] = dict(_SUBGRAPH_DEFAULTS if subgraphs else _NODE_DEFAULTS)
-    while defaults["batch_size"] > _LEAST_DEFAULT_BATCH and num_training < _LEAST_STEPS * defaults["batch_size"]:
-        defaults["batch_size"] //= 2
-    config = dataclasses.replace(config, **{name: defaults[name] for name in defaults if getattr(config, name) is None})
+    dropout = (0.0 if subgraphs else 0.5) if config.dropout is None else config.dropout
+    config = dataclasses.replace(config, dropout=dropout, **sampling_options(config, subgraphs, num_training))
     for name in ("valid_fanouts", "test_fanouts"):
         check_depth(name, getattr(config, name), config)
     return config

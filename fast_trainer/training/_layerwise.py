@@ -15,8 +15,9 @@ from fast_trainer.data._arrays import NpyWriter, offsets_of, rows_per_chunk
 from fast_trainer.data._contents import Contents
 from fast_trainer.data._features import Features
 from fast_trainer.loading._device import DevicePrefetcher
-from fast_trainer.loading._producer import BatchProducer, Sources, Step
+from fast_trainer.loading._producer import BatchProducer, Sources
 from fast_trainer.sampling._hops import Hop
+from fast_trainer.sampling._queue import Step
 
 # Input rows of one step. A single node's neighbours may exceed it.
 _STEP_BYTES = 128 << 20
@@ -41,7 +42,7 @@ class LayerwisePass:
             # Nothing reads the last layer's output for other nodes.
             nodes = wanted if layer == num_layers - 1 else everything
             tables.append(self._layer(model, layer, inputs, nodes, None if layer else recode))
-            inputs = Features(tables[-1], "float32")
+            inputs = Features.of(tables[-1], "float32")
         step = rows_per_chunk(4 * sum(table.shape[1] for table in tables))
         for start in range(0, len(wanted), step):
             chunk = wanted[start : start + step]

@@ -43,7 +43,10 @@ class Prediction:
             raise InputError("Layer-wise inference takes all neighbours; leave out --fanouts.")
         self._dataset = self._open_dataset()
         contents = self._dataset._contents
-        self.examples = np.arange(contents.num_examples) if config.split is None else contents.examples(config.split)
+        if config.split is None:
+            self.examples = np.argsort(contents.first_numbers(np.arange(contents.num_examples)), kind="stable")
+        else:
+            self.examples = contents.examples(config.split)
 
     def write(self, out: Path, overwrite: bool) -> None:
         """The table and the embeddings appear whole or not at all."""
@@ -118,13 +121,13 @@ class Prediction:
     def _write(
         self, learner: Learner, results: Iterable[Result], table: Path, as_csv: bool, array: Path | None
     ) -> None:
-        ids, task, names = self._dataset._contents.example_ids, self._record.task, self._record.class_names
-        schema = prediction_rows(ids, self.examples[:0], np.zeros((0, len(names)), np.float32), task, names).schema
+        contents, task, names = self._dataset._contents, self._record.task, self._record.class_names
+        schema = prediction_rows(contents, self.examples[:0], np.zeros((0, len(names)), np.float32), task, names).schema
         array_writer = None
         with table_writer(table, schema, as_csv) as write_rows:
             for examples, outputs, embeddings in results:
                 write_rows(
-                    prediction_rows(ids, examples, learner.task.scores(outputs).float().cpu().numpy(), task, names)
+                    prediction_rows(contents, examples, learner.task.scores(outputs).float().cpu().numpy(), task, names)
                 )
                 if array is not None and embeddings is not None:
                     array_writer = array_writer or NpyWriter(array, np.float32, embeddings.shape[1:])

@@ -11,7 +11,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from fast_trainer.data._arrays import offsets_of
-from fast_trainer.data._contents import Ragged
+from fast_trainer.data._contents import Contents
 from fast_trainer.data._texts import to_arrow
 
 TABLE_SUFFIXES = (".csv", ".parquet")
@@ -21,9 +21,14 @@ _PLAIN_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 
 def prediction_rows(
-    ids: Ragged | None, examples: np.ndarray, scores: np.ndarray, task: str, names: list[str]
+    contents: Contents, examples: np.ndarray, scores: np.ndarray, task: str, names: list[str]
 ) -> pa.Table:
-    columns = {"id": pa.array(examples) if ids is None else to_arrow(ids.take(examples)).cast(pa.string())}
+    ids = contents.example_ids
+    columns = {
+        "id": pa.array(contents.first_numbers(examples))
+        if ids is None
+        else to_arrow(ids.take(examples)).cast(pa.string())
+    }
     if task == "regression" and len(names) == 1:
         return pa.table(columns | {"prediction": scores[:, 0]})
     if task == "regression":

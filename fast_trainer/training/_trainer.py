@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -63,7 +62,7 @@ class Trainer:
             raise InputError("The dataset has no labels, so there is nothing to train on; import it with labels.")
         dataset._check()
         self._dataset, self._labels = dataset, labels
-        self._examples = {name: self._labelled(name) for name in STANDARD_SPLITS}
+        self._examples = {name: dataset._contents.labelled(name) for name in STANDARD_SPLITS}
         has_subgraphs, num_training = dataset._contents.subgraphs is not None, len(self._examples["train"])
         self._config = resolved(_with_model(config or TrainConfig(), model), has_subgraphs, num_training)
         self._given_model = self._model = model if isinstance(model, nn.Module) else None
@@ -157,10 +156,6 @@ class Trainer:
 
     def _seed(self, trial_index: int) -> int:
         return (self._config.seed + trial_index) % 2**64
-
-    def _labelled(self, split: str) -> np.ndarray:
-        examples = self._dataset._contents.splits.get(split, np.zeros(0, np.int64))
-        return examples[self._labels.known(examples)]
 
     def _check_options(self) -> None:
         config, task, num_training = self._config, self._labels.task, len(self._examples["train"])

@@ -97,7 +97,7 @@ def test_s8_offsets_past_32_bits(tmp_path):
     indptr = np.full(num_nodes + 1, num_edges)
     indptr[:2] = 0, num_edges - 2
     indices[-2:], x[-1], x[-2] = (num_nodes - 1, num_nodes - 2), 7, 9
-    dataset = ft.Dataset(Contents(Graph(indptr, indices), Features(x, "float32")))
+    dataset = ft.Dataset(Contents(Graph(indptr, indices), Features.of(x, "float32")))
 
     (batch,) = ft.Loader(dataset, [1], [5], 1)
     assert batch.n_id.tolist() == [1, num_nodes - 2, num_nodes - 1]

@@ -133,22 +133,8 @@ def test_subgraphs_are_predicted_by_any_model_but_not_layerwise(cli, tmp_path):
     (tmp_path / "edge_list.txt").write_text("0 1\n1 2\n2 3\n")
     (tmp_path / "subgraphs.pth").write_text("0-1\tA\ttrain\n0-3\tB\ttrain\n1-2\tA\ttrain\n1-3\tB\ttest\n")
     cli("import", ".", "--out", "data")
-    cli(
-        "train",
-        "data",
-        "--out",
-        "run",
-        "--model",
-        "gcn",
-        "--epochs",
-        30,
-        "--batch-size",
-        3,
-        "--hidden",
-        8,
-        "--lr",
-        0.03,
-    )
+    # Long enough for the readout's running statistics to catch up with the weights.
+    cli("train", "data", "--out", "run", "--model=gcn", "--epochs=100", "--batch-size=3", "--hidden=8", "--lr=0.03")
     table = predicted(cli, "--embeddings", "e.npy", "--batch-size", 1)
     assert (table["id"], table["prediction"][:3], np.load("e.npy").shape) == ([0, 1, 2, 3], list("ABA"), (4, 8))
     assert "layer-wise" in cli.refuses("predict", "run", "--out", "x.csv", "--inference", "layerwise")

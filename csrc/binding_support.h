@@ -1,0 +1,80 @@
+// What the binding files share: array types, and views that keep their arrays alive.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "common/memory.h"
+#include "features/table.h"
+#include "sampling/graph.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ft {
+
+template <class T>
+using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using AnyVector = nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Ids = Vector<const int64_t>;
+
+template <class Array>
+void check_aligned(const Array& array) {
+  if (array.size() > 0 && reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() != 0) {
+    reject("An array is not aligned to its item size; copy it first.");
+  }
+}
+
+template <class T>
+std::span<T> span_of(const Vector<T>& array) {
+  check_aligned(array);
+  return {array.data(), array.size()};
+}
+
+inline std::vector<int64_t> copy_of(const Ids& array) {
+  const auto values = span_of(array);
+  return {values.begin(), values.end()};
+}
+
+template <class T>
+nb::ndarray<nb::numpy, T> to_numpy(const Buffer& buffer) {
+  nb::capsule owner(new Buffer(buffer), [](void* held) noexcept { delete static_cast<Buffer*>(held); });
+  return {buffer.as<T>(), {buffer.bytes / sizeof(T)}, owner};
+}
+
+struct HeldGraph {
+  HeldGraph(Ids indptr_array, AnyVector indices_array) : indptr(indptr_array), indices(indices_array) {
+    const bool wide = indices.dtype() == nb::dtype<int64_t>();
+    if (!wide && indices.dtype() != nb::dtype<int32_t>()) reject("indices must be int32 or int64.");
+    if (indptr.size() == 0) reject("indptr must have one entry more than there are nodes.");
+    check_aligned(indices);
+    view = {span_of(indptr).data(), indices.data(), wide, static_cast<int64_t>(indptr.size()) - 1,
+            static_cast<int64_t>(indices.size())};
+  }
+  Ids indptr;
+  AnyVector indices;
+  Graph view;
+};
+
+struct HeldTable {
+  HeldTable(std::vector<ByteRows> arrays, Widening widening) : runs(std::move(arrays)), view(0, widening) {
+    if (runs.empty()) reject("A table needs at least one array.");
+    view.row_bytes = runs[0].shape(1);
+    if (widening != Widening::kNone && view.row_bytes % 2 != 0) reject("16-bit rows need an even size.");
+    for (const ByteRows& run : runs) {
+      if (run.shape(1) != runs[0].shape(1)) reject("A table's rows must all have one size.");
+      view.append(run.data(), run.shape(0));
+    }
+  }
+  std::vector<ByteRows> runs;
+  Table view;
+};
+
+void bind_features(nb::module_& m);
+
+}  // namespace ft

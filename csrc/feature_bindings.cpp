@@ -1,0 +1,83 @@
+// Tables, gathers and caches. Python keeps each cache to one thread at a time.
+#include "binding_support.h"
+#include "features/gather.h"
+#include "features/lookahead.h"
+
+namespace ft {
+namespace {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+template <std::vector<int64_t> FetchPlan::* member>
+nb::ndarray<nb::numpy, int64_t> view_of(FetchPlan& plan) {
+  std::vector<int64_t>& values = plan.*member;
+  values.reserve(1);
+  return {values.data(), {values.size()}, nb::find(plan)};
+}
+
+void bind_gathers(nb::module_& m) {
+  nb::enum_<Widening>(m, "Widening")
+      .value("none", Widening::kNone)
+      .value("float16", Widening::kFloat16)
+      .value("bfloat16", Widening::kBfloat16);
+  nb::class_<HeldTable>(m, "Table")
+      .def(nb::init<std::vector<ByteRows>, Widening>(), "runs"_a.noconvert(), "widening"_a);
+
+  nb::class_<Buffer>(m, "Buffer").def("bytes", &to_numpy<uint8_t>).def("allocations", [](const Buffer& buffer) {
+    return std::vector<std::shared_ptr<Allocation>>((*buffer.loan)->owns_pages(), *buffer.loan);
+  });
+  nb::class_<BufferPool>(m, "BufferPool")
+      .def(nb::init<size_t>(), "max_idle"_a)
+      .def("acquire", &BufferPool::acquire, "size"_a)
+      .def(
+          "gather",
+          [](BufferPool& pool, const HeldTable& table, const Ids& rows, std::optional<int64_t> num_marked) {
+            return gather(table.view, span_of(rows), num_marked, pool, StopFlag());
+          },
+          "table"_a, "rows"_a.noconvert(), "num_marked"_a = nb::none(), Unlocked());
+}
+
+void bind_caches(nb::module_& m) {
+  nb::class_<FetchPlan>(m, "FetchPlan")
+      .def("rows", [](const FetchPlan& plan) { return to_numpy<int64_t>(plan.rows); })
+      .def("requests", &view_of<&FetchPlan::requests>)
+      .def("counts", &view_of<&FetchPlan::counts>)
+      .def("kept", &view_of<&FetchPlan::kept>)
+      .def("slots", &view_of<&FetchPlan::slots>)
+      .def_ro("num_local", &FetchPlan::num_local)
+      .def_ro("num_cached", &FetchPlan::num_cached);
+
+  nb::class_<RowCache>(m, "RowCache")
+      .def(
+          "__init__",
+          [](RowCache* cache, const Ids& owners, int64_t rank, const Ids& held) {
+            new (cache) RowCache(span_of(owners), rank, span_of(held));
+          },
+          "owners"_a.noconvert(), "rank"_a, "held"_a.noconvert())
+      .def(
+          "plan", [](RowCache& cache, const Ids& nodes) { return cache.plan(span_of(nodes)); }, "nodes"_a.noconvert(),
+          Unlocked());
+
+  nb::class_<LookaheadCache, RowCache>(m, "LookaheadCache")
+      .def(
+          "__init__",
+          [](LookaheadCache* cache, const Ids& owners, int64_t rank, const Ids& ranking, int64_t capacity) {
+            new (cache) LookaheadCache(span_of(owners), rank, span_of(ranking), capacity);
+          },
+          "owners"_a.noconvert(), "rank"_a, "ranking"_a.noconvert(), "capacity"_a)
+      .def(
+          "announce", [](LookaheadCache& cache, const Ids& nodes) { cache.announce(span_of(nodes)); },
+          "nodes"_a.noconvert(), Unlocked())
+      .def(
+          "restart", [](LookaheadCache& cache, const Ids& slots) { cache.restart(span_of(slots)); },
+          "unfilled_slots"_a.noconvert());
+}
+
+}  // namespace
+
+void bind_features(nb::module_& m) {
+  bind_gathers(m);
+  bind_caches(m);
+}
+
+}  // namespace ft

@@ -1,0 +1,55 @@
+// Decides where each of a batch's rows comes from. It holds no rows itself, so
+// training and the simulator share it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "common/memory.h"
+
+namespace ft {
+
+struct FetchPlan {
+  // int64, one for each node: its row in the table [own rows | cache slots | requested rows].
+  Buffer rows;
+  std::vector<int64_t> requests;  // distinct nodes, grouped by owner
+  std::vector<int64_t> counts;    // requests to each owner
+  // Once the batch is gathered, requested row kept[i] goes into slots[i].
+  std::vector<int64_t> kept, slots;
+  int64_t num_local = 0, num_cached = 0;
+};
+
+// A cache that never changes. Not thread-safe.
+class RowCache {
+ public:
+  // Rank r owns the nodes from owners[r] to owners[r + 1]. Slot i holds held[i].
+  RowCache(std::span<const int64_t> owners, int64_t rank, std::span<const int64_t> held);
+  virtual ~RowCache() = default;
+
+  // `nodes` may repeat.
+  virtual FetchPlan plan(std::span<const int64_t> nodes);
+
+ protected:
+  static constexpr int32_t kAbsent = -1;
+  // While a batch is planned, this stands in the slot of its request number `index`. Its own inverse.
+  static int32_t requested(int64_t index) { return static_cast<int32_t>(-2 - index); }
+
+  bool is_own(int64_t node) const { return static_cast<uint64_t>(node - first_own_) < static_cast<uint64_t>(num_own_); }
+  void check_nodes(std::span<const int64_t> nodes) const;
+  // Leaves the requests marked in slot_of_.
+  FetchPlan locate(std::span<const int64_t> nodes);
+
+  std::vector<int64_t> owners_;
+  int64_t first_own_, num_own_, capacity_;
+  Scratch<int32_t> slot_memory_;
+  int32_t* slot_of_;
+
+ private:
+  void group_by_owner(FetchPlan& plan);
+
+  BufferPool row_pool_{8};
+  std::vector<int64_t> remote_, missed_;
+};
+
+}  // namespace ft

@@ -1,0 +1,1 @@
+"""Which remote rows a rank keeps."""

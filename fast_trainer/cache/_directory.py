@@ -1,0 +1,50 @@
+from collections import deque
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from fast_trainer import _native
+from fast_trainer.core._book import RangePartitionBook
+
+T = TypeVar("T")
+NO_NODES = np.zeros(0, np.int64)
+
+
+class Directory(Generic[T]):
+    """Knows where each row is, and plans the fetches of a pass's batches in their order.
+
+    With a `window`, the cache changes, and a batch is planned once so many more have been added.
+    """
+
+    def __init__(
+        self, owners: RangePartitionBook, rank: int, ranking: np.ndarray = NO_NODES, capacity: int = 0, window: int = 0
+    ) -> None:
+        offsets, best = np.array(owners.offsets), ranking[:capacity]
+        self.window = window if 0 < capacity < len(ranking) else 0
+        self.first_held = best.copy() if self.window else np.sort(best)
+        """The node that each slot starts with."""
+        self._waiting: deque[tuple[T, np.ndarray]] = deque()
+        self._lookahead = _native.LookaheadCache(offsets, rank, ranking, capacity) if self.window else None
+        self._cache = self._lookahead or _native.RowCache(offsets, rank, self.first_held)
+
+    def add(self, batch: T, nodes: np.ndarray) -> Iterator[tuple[T, _native.FetchPlan]]:
+        """Yields the batch that can now be planned, if any."""
+        self._waiting.append((batch, nodes))
+        if self._lookahead is not None:
+            self._lookahead.announce(nodes)
+        return self._plans(leave=self.window)
+
+    def finish(self) -> Iterator[tuple[T, _native.FetchPlan]]:
+        return self._plans(leave=0)
+
+    def restart(self, unfilled_slots: np.ndarray) -> None:
+        """After a pass that was left early."""
+        self._waiting.clear()
+        if self._lookahead is not None:
+            self._lookahead.restart(unfilled_slots)
+
+    def _plans(self, leave: int) -> Iterator[tuple[T, _native.FetchPlan]]:
+        while len(self._waiting) > leave:
+            batch, nodes = self._waiting.popleft()
+            yield batch, self._cache.plan(nodes)

@@ -1,0 +1,53 @@
+"""From a strategy's name to the remote nodes in its order."""
+
+import math
+
+import numpy as np
+
+from fast_trainer.cache._context import CacheContext
+from fast_trainer.cache._names import ORACLE, STRATEGIES
+from fast_trainer.core._errors import InputError
+from fast_trainer.data._arrays import as_numpy
+from fast_trainer.sampling._workload import Workload
+
+
+def check_strategy(name: str) -> None:
+    if name == ORACLE:
+        raise InputError("The cache oracle must know the whole run, so only `simulate` has it; choose lookahead.")
+    STRATEGIES.get(name)
+
+
+def capacity_of(cache_size: float, workload: Workload) -> int:
+    num_nodes = workload.contents.graph.num_nodes
+    # 0.29 * 100 is just below 29.
+    return math.floor(min(cache_size * num_nodes / workload.num_ranks, num_nodes) * (1 + 1e-12))
+
+
+def ranking_of(name: str, workload: Workload) -> np.ndarray:
+    context = CacheContext(workload)
+    scores = as_numpy(STRATEGIES.get(name)(context), f"The result of the cache {name}")
+    if scores.dtype.kind not in "biuf" or scores.shape != (context.num_nodes,):
+        raise InputError(
+            f"The cache {name} gave {scores.dtype} of shape {scores.shape}, "
+            f"but must give a score for each of the {context.num_nodes} nodes."
+        )
+    if np.isnan(scores).any():
+        raise InputError(f"The cache {name} gave NaN for node {np.argmax(np.isnan(scores))}; -inf leaves a node out.")
+    return remote_ranking(scores, context.local_nodes)
+
+
+def remote_ranking(scores: np.ndarray, local_nodes: slice) -> np.ndarray:
+    is_candidate = scores > -np.inf
+    is_candidate[local_nodes] = False
+    nodes = np.flatnonzero(is_candidate)
+    return nodes[highest_first(scores[nodes])]
+
+
+def highest_first(scores: np.ndarray) -> np.ndarray:
+    """Positions; equal scores keep their order."""
+    if scores.dtype != np.float32 or np.signbit(scores).any() or len(scores) > 2**32:
+        return np.argsort(-scores.astype(np.float64), kind="stable")
+    # Such floats order as their bits do, and a plain sort is several times as fast as a stable argsort.
+    keys = (~scores.view(np.uint32)).astype(np.uint64) << 32 | np.arange(len(scores), dtype=np.uint64)
+    keys.sort()
+    return (keys & 0xFFFFFFFF).view(np.int64)

@@ -1,0 +1,1 @@
+"""Partition strategies, and renumbering a dataset into contiguous parts."""

@@ -1,0 +1,112 @@
+"""Each node's part from a user's file: a value for each node in order, or a table of ids and parts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.data._arrays import as_numpy
+from fast_trainer.data._contents import Contents
+from fast_trainer.data._texts import ABSENT, TextNumbers, to_arrow
+from fast_trainer.data.importers._ids import ID_NAMES
+from fast_trainer.data.tables._cells import as_numbers, as_texts, without_zero_fractions
+from fast_trainer.data.tables._open import map_if_array, open_table
+from fast_trainer.data.tables._table import Chunk, Expectation, Table, plain_name
+
+_PART_NAMES = ("part", "parts", "partition", "partid", "partitionid")
+
+
+def checked_parts(given: object, num_nodes: int, num_parts: int, origin: str) -> np.ndarray:
+    parts = as_numpy(given, origin)
+    parts = parts[:, 0] if parts.shape[1:] == (1,) else parts
+    if parts.dtype.kind not in "biuf" or parts.shape != (num_nodes,):
+        raise InputError(
+            f"{origin} is {parts.dtype} of shape {parts.shape}, but must be a part for each of the {num_nodes} nodes."
+        )
+    if (bad := _first_invalid(parts, num_parts)) is not None:
+        raise InputError(f"{origin} puts node {bad} in part {parts[bad]}, but {_valid_parts(num_parts)}.")
+    return parts.astype(np.int32)
+
+
+def read_assignment(path: Path, contents: Contents, num_parts: int, scratch: Path) -> np.ndarray:
+    num_nodes, array = contents.graph.num_nodes, map_if_array(path, scratch)
+    if array is not None:
+        return checked_parts(array, num_nodes, num_parts, str(path))
+    table = open_table(path, scratch, Expectation(names_a_header=_is_header))
+    columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
+    named = table.find(*_PART_NAMES)
+    if named is None and len(columns) not in (1, 2):
+        raise InputError(f"{path} has {len(columns)} columns; name two of them id and part.")
+    id_column = table.find(*ID_NAMES)
+    part_column = (
+        next((column for column in reversed(columns) if column != id_column), None) if named is None else named
+    )
+    if part_column is None:
+        raise InputError(f"{path} has ids, but no column of parts.")
+    if id_column is None:
+        # Beside a lone column of parts, pandas' nameless index holds the ids.
+        id_column = next((column for column in (*columns, 0) if column != part_column), None)
+    if id_column is not None:
+        return _by_id(table, id_column, part_column, contents, num_parts)
+    parts = [_parts_in(table, chunk, num_parts) for chunk in table.chunks([part_column])]
+    if (count := sum(map(len, parts))) != num_nodes:
+        raise InputError(f"{path} has {count:,} rows, but there are {num_nodes:,} nodes; or add a first column of ids.")
+    return np.concatenate(parts)
+
+
+def _is_header(row: Sequence[str]) -> bool:
+    return any(plain_name(cell) in _PART_NAMES for cell in row) or not any(map(str.isdigit, row[-1]))
+
+
+def _by_id(table: Table, id_column: int, part_column: int, contents: Contents, num_parts: int) -> np.ndarray:
+    ids, parts = _node_ids(contents), np.full(contents.graph.num_nodes, -1, np.int32)
+    for chunk in table.chunks([id_column, part_column]):
+        texts, given = as_texts(chunk.columns[0]), _parts_in(table, chunk, num_parts)
+        nodes = ids.find(texts)
+        if (nodes == ABSENT).any():
+            nodes = np.where(nodes == ABSENT, ids.find(without_zero_fractions(texts)), nodes)
+        if (nodes == ABSENT).any():
+            row = int(np.argmax(nodes == ABSENT))
+            raise InputError(f"{table.place(chunk.lines[row])}: the dataset has no node {shown(texts[row].as_py())}.")
+        is_new = parts[nodes] < 0
+        parts[nodes[is_new][::-1]] = given[is_new][::-1]
+        if (parts[nodes] != given).any():
+            row = int(np.argmax(parts[nodes] != given))
+            raise InputError(
+                f"{table.place(chunk.lines[row])}: the node {shown(texts[row].as_py())} is already in part "
+                f"{parts[nodes[row]]}; keep one of its rows."
+            )
+    if len(missing := np.flatnonzero(parts < 0)):
+        raise InputError(f"{table.path} lacks {len(missing):,} node(s), the first being {shown(ids.text(missing[0]))}.")
+    return parts
+
+
+def _node_ids(contents: Contents) -> TextNumbers:
+    ids, numbers = TextNumbers(), contents.original_index
+    if contents.node_ids is not None:
+        ids.add(to_arrow(contents.node_ids))
+    else:
+        ids.add(as_texts(pa.array(np.arange(contents.graph.num_nodes) if numbers is None else numbers)))
+    return ids
+
+
+def _parts_in(table: Table, chunk: Chunk, num_parts: int) -> np.ndarray:
+    """From the chunk's last column."""
+    parts, _ = as_numbers(chunk.columns[-1], table.decimal)
+    if (bad := _first_invalid(parts, num_parts)) is not None:
+        written = as_texts(chunk.columns[-1])[bad].as_py()
+        raise InputError(
+            f"{table.place(chunk.lines[bad])}: the part is {shown(written)}, but {_valid_parts(num_parts)}."
+        )
+    return parts.astype(np.int32)
+
+
+def _first_invalid(parts: np.ndarray, num_parts: int) -> int | None:
+    is_valid = (parts >= 0) & (parts < num_parts) & (parts == np.rint(parts))
+    return None if is_valid.all() else int(np.argmin(is_valid))
+
+
+def _valid_parts(num_parts: int) -> str:
+    return f"with --parts {num_parts}, parts are whole numbers from 0 to {num_parts - 1}"

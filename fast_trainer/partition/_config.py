@@ -1,0 +1,32 @@
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.core._options import check_options, fanout_list, option, random_seed, text, whole
+from fast_trainer.core._registry import Registry
+
+STRATEGIES: Registry[Callable[[Any], Any]] = Registry(
+    "partition strategy",
+    {
+        "multilevel": "fast_trainer.partition._multilevel:multilevel",
+        "streaming": "fast_trainer.partition._flat:streaming",
+        "random": "fast_trainer.partition._flat:at_random",
+    },
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartitionConfig:
+    strategy: str | None = option(
+        None, f"{', '.join(STRATEGIES.names())}, file.py:function or module:function (default: multilevel)", text
+    )
+    assignment: str | None = option(None, "take each node's part from this table or .npy file", text, "FILE")
+    seed: int = option(0, "for the strategy", random_seed)
+    fanouts: Sequence[int] | None = option(None, "of the training to order nodes for (default: as train)", fanout_list)
+    batch_size: int | None = option(None, "of the training to order nodes for (default: as train)", whole(1))
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.strategy is not None and self.assignment is not None:
+            raise InputError("--strategy and --assignment both say where nodes go; give one of them.")

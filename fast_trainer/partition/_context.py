@@ -1,0 +1,57 @@
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from fast_trainer.data._arrays import read_only
+from fast_trainer.data._contents import Contents
+from fast_trainer.data._edge_sorter import EdgeSorter
+from fast_trainer.data._graph import Graph
+
+
+class PartitionContext:
+    """What a partition strategy is told. See docs/partitioning.md."""
+
+    def __init__(self, _contents: Contents, _scratch: Path, /, num_parts: int, seed: int) -> None:
+        self._contents, self._scratch = _contents, _scratch
+        self.num_parts, self.seed = num_parts, seed
+        self.num_nodes: int = _contents.graph.num_nodes
+        self.indptr: np.ndarray = read_only(_contents.graph.indptr)
+        self.indices: np.ndarray = read_only(_contents.graph.indices)
+        self.seeds: np.ndarray = read_only(_contents.seed_nodes(_contents.labelled("train")))
+
+    @cached_property
+    def _loads(self) -> np.ndarray:
+        """[nodes, 4]: what each node adds to its part's nodes, training split, labelled training split and edges."""
+        contents, loads = self._contents, np.ones((self.num_nodes, 4), np.float32)
+        loads[:, 1] = self._shares(contents.splits.get("train", np.zeros(0, np.int64)))
+        loads[:, 2] = self._shares(contents.labelled("train"))
+        loads[:, 3] = contents.graph.in_degrees()
+        return loads
+
+    @cached_property
+    def _undirected(self) -> Graph:
+        graph = self._contents.graph
+        if _is_symmetric(graph):
+            return graph
+        sorter = EdgeSorter(self._scratch, undirected=True)
+        for _, sources, targets in graph.edge_chunks():
+            sorter.add(sources, targets)
+        return sorter.finish(graph.num_nodes)
+
+    def _shares(self, examples: np.ndarray) -> np.ndarray:
+        """A subgraph counts as one, spread over its members."""
+        if self._contents.subgraphs is None:
+            return np.bincount(examples, minlength=self.num_nodes)
+        members = self._contents.subgraphs.take(examples)
+        sizes = np.diff(members.offsets)
+        return np.bincount(members.values, 1 / np.repeat(sizes, sizes), self.num_nodes)
+
+
+def _is_symmetric(graph: Graph) -> bool:
+    """Compares a checksum of the edges with that of their reverses."""
+    left, right = np.random.default_rng(0).integers(0, 2**64, (2, graph.num_nodes), np.uint64)
+    difference = 0
+    for _, sources, targets in graph.edge_chunks():
+        difference += int(left[sources] @ right[targets]) - int(right[sources] @ left[targets])
+    return difference % 2**64 == 0

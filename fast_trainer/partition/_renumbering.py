@@ -1,0 +1,100 @@
+"""Writes a dataset's arrays in a new order of the nodes, in memory that grows with the nodes alone."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from fast_trainer.core._book import RangePartitionBook
+from fast_trainer.core._progress import progress_bar
+from fast_trainer.data._arrays import (
+    NpyWriter,
+    concatenated_ranges,
+    offsets_of,
+    release_pages,
+    row_chunks,
+    rows_per_chunk,
+    write_npy,
+)
+from fast_trainer.data._contents import Contents, Ragged
+from fast_trainer.data._features import STORAGE, Features
+from fast_trainer.data._graph import Graph, index_dtype
+
+_VALUES_PER_CHUNK = 1 << 22
+
+
+def renumbered(contents: Contents, order: np.ndarray, book: RangePartitionBook, scratch: Path) -> Contents:
+    """New node i is old node order[i]."""
+    new_of = np.empty_like(order)
+    new_of[order] = np.arange(len(order))
+    contents = contents.changed(
+        graph=_graph(contents.graph, order, new_of, scratch),
+        features=contents.features and _features(contents.features, new_of, book, scratch),
+        node_ids=None if contents.node_ids is None else _lists(contents.node_ids, order, scratch / "new-ids.npy"),
+        parts=book,
+        original_index=order if contents.original_index is None else contents.original_index[order],
+    )
+    if contents.subgraphs is not None:
+        return contents.changed(subgraphs=Ragged(contents.subgraphs.offsets, new_of[contents.subgraphs.values]))
+    return contents.changed(
+        labels=contents.labels and dataclasses.replace(contents.labels, values=contents.labels.values[order]),
+        splits={name: new_of[ids] for name, ids in contents.splits.items()},
+    )
+
+
+def _lists(lists: Ragged, order: np.ndarray, path: Path, translation: np.ndarray | None = None) -> Ragged:
+    lengths = np.diff(lists.offsets)[order]
+    offsets = offsets_of(lengths)
+    writer = NpyWriter(path, (lists.values if translation is None else translation).dtype)
+    stops = np.searchsorted(offsets, np.arange(0, offsets[-1], _VALUES_PER_CHUNK)[1:])
+    with progress_bar("renumbering", len(order), "node") as bar:
+        for start, stop in zip([0, *stops], [*stops, len(order)], strict=True):
+            values = lists.values[concatenated_ranges(lists.offsets[order[start:stop]], lengths[start:stop])[0]]
+            writer.append(values if translation is None else translation[values])
+            bar.update(stop - start)
+    release_pages(lists.values)
+    return Ragged(offsets, writer.finish())
+
+
+def _graph(graph: Graph, order: np.ndarray, new_of: np.ndarray, scratch: Path) -> Graph:
+    translation = new_of.astype(index_dtype(graph.num_nodes))
+    edges = _lists(Ragged(graph.indptr, graph.indices), order, scratch / "new-indices.npy", translation)
+    if graph.weights is None:
+        return Graph(edges.offsets, edges.values)
+    weights = _lists(Ragged(graph.indptr, graph.weights), order, scratch / "new-weights.npy")
+    return Graph(edges.offsets, edges.values, weights.values)
+
+
+def _features(features: Features, new_of: np.ndarray, book: RangePartitionBook, scratch: Path) -> Features:
+    """Deals the rows into a file for each block of new numbers, then sorts each block: no read is random."""
+    block_rows, storage = rows_per_chunk(features.row_bytes), STORAGE[features.dtype]
+    starts = [range(book[part].start, book[part].stop, block_rows) for part in range(len(book))]
+    blocks = RangePartitionBook((*(start for of_part in starts for start in of_part), book.total))
+    record = np.dtype([("node", np.int64), ("row", storage, (features.width,))])
+
+    def sorted_blocks(of_part: range) -> Iterator[np.ndarray]:
+        for start in of_part:
+            records = np.fromfile(path := scratch / f"block-{start}", record)
+            path.unlink()
+            yield records["row"][np.argsort(records["node"])]
+            bar.update(len(records))
+
+    with progress_bar("moving features", 2 * book.total, "row") as bar:
+        for part in range(len(features.book)):
+            for first, rows in row_chunks(features.part(part)):
+                nodes = new_of[features.book[part]][first : first + len(rows)]
+                ascending = np.argsort(nodes)
+                cuts = np.searchsorted(nodes[ascending], blocks.offsets)
+                for block in np.flatnonzero(np.diff(cuts)):
+                    chosen = ascending[cuts[block] : cuts[block + 1]]
+                    records = np.empty(len(chosen), record)
+                    records["node"], records["row"] = nodes[chosen], rows[chosen]
+                    with (scratch / f"block-{blocks.offsets[block]}").open("ab") as file:
+                        file.write(records.data)
+                bar.update(len(rows))
+        parts = [
+            write_npy(scratch / f"part-{part}.npy", sorted_blocks(of_part), storage, (features.width,))
+            for part, of_part in enumerate(starts)
+        ]
+    return Features(parts, book, features.width, features.dtype)

@@ -1,0 +1,36 @@
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.core._files import staged_file
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_plot_path(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
+        raise InputError(f"{path} must be a file whose name ends in {' or '.join(_SUFFIXES)}.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another name.")
+
+
+def plot_traffic(results: list[dict[str, Any]], path: Path) -> None:
+    """Traffic against cache size, a line for each strategy."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    lines, names = [], []
+    for name, rows in groupby(results, lambda row: row["cache"]):
+        points = sorted((row["cache_size"], row["remote_bytes"]) for row in rows)
+        lines += axes.plot(*zip(*points, strict=True), marker="o", markersize=4)
+        names.append(name)
+    axes.set(xlabel="cache size (share of a rank's own rows)", ylabel="remote traffic", ylim=(0, None))
+    axes.yaxis.set_major_formatter(EngFormatter("B"))
+    axes.grid(alpha=0.3)
+    for label in figure.legend(lines, names, loc="outside right upper", frameon=False).get_texts():
+        label.set_parse_math(False)
+    with staged_file(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=150)

@@ -1,0 +1,1 @@
+"""Counts the traffic of a partitioned run without making it."""

@@ -1,0 +1,44 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fast_trainer.cache._names import DEFAULT_CACHE, DEFAULT_SIZE, DEFAULT_WINDOW, ORACLE, STRATEGIES, WINDOW_HELP
+from fast_trainer.core._options import (
+    boolean,
+    check_options,
+    each,
+    fanout_list,
+    not_negative,
+    option,
+    positive,
+    random_seed,
+    text,
+    thread_count,
+    whole,
+)
+from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, EPOCHS, FANOUTS_HELP
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulateConfig:
+    fanouts: Sequence[int] | None = option(None, FANOUTS_HELP, fanout_list)
+    batch_size: int | None = option(None, BATCH_SIZE_HELP, whole(1))
+    cache: Sequence[str] = option(
+        (DEFAULT_CACHE,), f"any of {', '.join(STRATEGIES.names())}, {ORACLE}, file.py:function", each(text), "NAME,..."
+    )
+    cache_size: Sequence[float] = option(
+        (DEFAULT_SIZE,), "a rank keeps A x nodes / ranks remote rows", each(not_negative), "A,..."
+    )
+    cache_window: int = option(DEFAULT_WINDOW, WINDOW_HELP, whole(1, 4096))
+    ranks: int | None = option(None, "processes of the run (default: one a part)", whole(1, 1 << 16))
+    epochs: int = option(EPOCHS, "passes over the training split", whole(1))
+    seed: int = option(0, "as for train", random_seed)
+    replace: bool = option(False, "as for train", boolean)
+    drop_last: bool = option(False, "as for train", boolean)
+    replay: bool = option(False, "as for train", boolean)
+    row_bytes: int | None = option(None, "size of a feature row (default: the dataset's)", whole(1))
+    bandwidth: float = option(10.0, "each rank's link, in Gbit/s in each direction", positive, "GBIT")
+    threads: int | None = option(None, "threads that sample (default: one a core, up to 8)", thread_count)
+    progress: bool = option(True, "show a progress bar on standard error", boolean)
+
+    def __post_init__(self) -> None:
+        check_options(self)

@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fast_trainer import _native
+
+
+@dataclass(frozen=True)
+class Costs:
+    row_bytes: int
+    id_bytes: int
+    bytes_per_second: float
+
+
+class Tally:
+    """The traffic of one cache at one size, over all ranks and epochs."""
+
+    def __init__(self, own_rows: list[int]) -> None:
+        self.own_rows = np.array(own_rows)
+        self.filled, self.fetched, self.served = np.zeros((3, len(own_rows)), np.int64)
+        self.local_rows = self.cached_rows = 0
+
+    def add(self, rank: int, plan: _native.FetchPlan) -> None:
+        counts = plan.counts()
+        self.local_rows += plan.num_local
+        self.cached_rows += plan.num_cached
+        self.fetched[rank] += counts.sum()
+        self.served += counts
+
+    def report(self, costs: Costs) -> dict[str, Any]:
+        round_trip = costs.row_bytes + costs.id_bytes
+        received = self.fetched * costs.row_bytes + self.served * costs.id_bytes
+        sent = self.served * costs.row_bytes + self.fetched * costs.id_bytes
+        load = np.maximum(received, sent)
+        return {
+            "local_rows": self.local_rows,
+            "cached_rows": self.cached_rows,
+            "remote_rows": int(self.fetched.sum()),
+            "remote_bytes": int(self.fetched.sum()) * round_trip,
+            "fill_rows": int(self.filled.sum()),
+            "fill_bytes": int(self.filled.sum()) * round_trip,
+            "memory_bytes": int((self.own_rows + self.filled).max()) * costs.row_bytes,
+            "busiest_rank": int(load.argmax()),
+            "busiest_rank_bytes": int(load.max()),
+            "transfer_seconds": int(load.max()) / costs.bytes_per_second,
+        }
