@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.py pyproject.toml constraints.txt $(shell find csrc -type f -not -path 'csrc/tests/*')
 CORE := $(wildcard csrc/*/*.cpp)
+# Packages are installed without compiling, so each new process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint sanitize
 

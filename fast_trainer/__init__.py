@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fast_trainer.core._batch import Batch
     from fast_trainer.core._errors import InputError, TrainingError
     from fast_trainer.data._dataset import Dataset
+    from fast_trainer.distributed._batch_norm import sync_batch_norm
     from fast_trainer.loading._loader import Loader
     from fast_trainer.models._registry import build_model, register_model
     from fast_trainer.sampling._block import Block
@@ -30,6 +31,7 @@ __all__ = [
     "TrainingError",
     "build_model",
     "register_model",
+    "sync_batch_norm",
 ]
 
 _HOMES = {
@@ -43,6 +45,7 @@ _HOMES = {
     "TrainingError": "core._errors",
     "build_model": "models._registry",
     "register_model": "models._registry",
+    "sync_batch_norm": "distributed._batch_norm",
 }
 
 

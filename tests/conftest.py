@@ -3,6 +3,7 @@ from hypothesis import settings
 
 from fast_trainer import _native
 from fast_trainer.cli._main import main
+from tests.ranks import RankPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -59,3 +60,25 @@ def tiny_in_parts(tiny):
     path = tiny.with_name("tiny-in-4")
     assert main(["partition", str(tiny), "--parts", "4", "--out", str(path)]) == 0
     return path
+
+
+@pytest.fixture(scope="session")
+def _rank_pools():
+    pools = {}
+    yield pools
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture
+def on_ranks(_rank_pools):
+    """on_ranks(n, function, *arguments) calls a module-level function on n real processes, which tests share."""
+
+    def run(size, function, *arguments):
+        if size == 1:
+            return [function(*arguments)]
+        if size not in _rank_pools or _rank_pools[size].is_closed:
+            _rank_pools[size] = RankPool(size)
+        return _rank_pools[size].run(function, *arguments)
+
+    return run

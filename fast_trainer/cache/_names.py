@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from fast_trainer.core._errors import InputError
+from fast_trainer.core._options import text, whole
 from fast_trainer.core._registry import Registry
 
 NONE, ORACLE, LOOKAHEAD = "none", "oracle", "lookahead"
 DEFAULT_CACHE, DEFAULT_SIZE, DEFAULT_WINDOW = "vip", 0.2, 32
+SIZE_HELP = "a rank keeps A x nodes / ranks remote rows"
 WINDOW_HELP = "coming batches that the lookahead cache knows"
 
 _SCORED = {
@@ -22,3 +25,11 @@ _SCORED = {
 STRATEGIES: Registry[Callable[[Any], Any]] = Registry(
     "cache", {name: f"fast_trainer.cache._strategies:{function}" for name, function in _SCORED.items()}
 )
+CACHE_HELP = f"which remote rows a rank keeps: {', '.join(_SCORED)} or file.py:function"
+window_length = whole(1, 4096)
+
+
+def check_strategy(name: str) -> None:
+    if text("cache", name) == ORACLE:
+        raise InputError("The cache oracle must know the whole run, so only `simulate` has it; choose lookahead.")
+    STRATEGIES.get(name)

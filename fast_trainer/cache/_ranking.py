@@ -5,16 +5,10 @@ import math
 import numpy as np
 
 from fast_trainer.cache._context import CacheContext
-from fast_trainer.cache._names import ORACLE, STRATEGIES
+from fast_trainer.cache._names import STRATEGIES
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import as_numpy
 from fast_trainer.sampling._workload import Workload
-
-
-def check_strategy(name: str) -> None:
-    if name == ORACLE:
-        raise InputError("The cache oracle must know the whole run, so only `simulate` has it; choose lookahead.")
-    STRATEGIES.get(name)
 
 
 def capacity_of(cache_size: float, workload: Workload) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fast_trainer.cli._flags import add_flags, given_flags
 from fast_trainer.cli._printing import print_rows, print_warnings
+from fast_trainer.cli._ranks import as_rank
 from fast_trainer.training._prediction_config import PredictConfig
 
 
@@ -17,10 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = PredictConfig(**given_flags(arguments, PredictConfig))
-    from fast_trainer.training._prediction import Prediction
+    from fast_trainer.training._prediction import predict
 
-    prediction = Prediction(arguments.run, config)
-    prediction.write(arguments.out, arguments.overwrite)
-    print_warnings(prediction.warnings)
-    files = filter(None, (arguments.out, config.embeddings))
-    print_rows(("wrote", f"{file} ({len(prediction.examples):,} rows)") for file in files)
+    with as_rank(config.timeout) as rank:
+        num_rows, warnings = predict(arguments.run, config, arguments.out, arguments.overwrite)
+    if rank.is_leader:
+        print_warnings(warnings)
+        print_rows(
+            ("wrote", f"{file} ({num_rows:,} rows)") for file in filter(None, (arguments.out, config.embeddings))
+        )

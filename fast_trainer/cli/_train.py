@@ -10,6 +10,8 @@ from typing import Any
 
 from fast_trainer.cli._flags import add_flags, given_flags, read_config_file
 from fast_trainer.cli._printing import print_rows
+from fast_trainer.cli._ranks import as_rank
+from fast_trainer.distributed._environment import restart_count
 from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._run_folder import RunFolder
 
@@ -25,28 +27,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, TrainConfig)
 
 
-def _config(arguments: argparse.Namespace, folder: RunFolder) -> TrainConfig:
-    options: dict[str, Any] = {}
-    if arguments.resume and folder.config.is_file():
-        options |= dataclasses.asdict(folder.read_config())
-    if arguments.config is not None:
-        options |= read_config_file(arguments.config, TrainConfig)
-    return TrainConfig(**options | given_flags(arguments, TrainConfig))
+def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {} if arguments.config is None else read_config_file(arguments.config, TrainConfig)
+    return options | given_flags(arguments, TrainConfig)
+
+
+def _earlier_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    folder, resume = RunFolder(arguments.out), arguments.resume or restart_count() > 0
+    folder.check_usable(resume, arguments.overwrite)
+    return dataclasses.asdict(folder.read_config()) if resume and folder.config.is_file() else {}
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder = RunFolder(arguments.out)
-    folder.check_usable(arguments.resume, arguments.overwrite)
-    config = _config(arguments, folder)
-    from fast_trainer.data._dataset import Dataset
+    given = _given_options(arguments)
+    with as_rank(TrainConfig(**given).timeout) as rank:
+        config = TrainConfig(**rank.lead(lambda: _earlier_options(arguments)) | given)
+        from fast_trainer.data._dataset import Dataset
 
-    dataset = Dataset.open(arguments.dataset)
-    from fast_trainer.training._trainer import Trainer
+        dataset = Dataset.open(arguments.dataset)
+        from fast_trainer.training._trainer import Trainer
 
-    trainer = Trainer(dataset, None, config, arguments.out, resume=arguments.resume, overwrite=arguments.overwrite)
-    # A user's model may print.
-    with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        summary = trainer.fit()
+        trainer = Trainer(dataset, None, config, arguments.out, resume=arguments.resume, overwrite=arguments.overwrite)
+        # A user's model may print.
+        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+            summary = trainer.fit()
+    if rank.is_leader:
+        _print_summary(summary, config, arguments)
+
+
+def _print_summary(summary: dict[str, Any], config: TrainConfig, arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(summary, indent=2))
         return

@@ -22,7 +22,9 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 def scratch_folder(beside: Path) -> tempfile.TemporaryDirectory[str]:
     """On the disk of the results, since the system's temporary folder may be small or in memory."""
-    return tempfile.TemporaryDirectory(prefix=f".scratch{_PARTIAL}", dir=beside)
+    # Only rank 0's machine need have the results' folder.
+    nearest = next(folder for folder in (beside, *beside.absolute().parents) if folder.is_dir())
+    return tempfile.TemporaryDirectory(prefix=f".scratch{_PARTIAL}", dir=nearest)
 
 
 def is_partial(path: Path) -> bool:

@@ -96,5 +96,6 @@ def fanout_list(name: str, value: Any) -> Sequence[int]:
 
 positive = number("a positive number", lambda value: value > 0)
 not_negative = number("a number of at least 0", lambda value: value >= 0)
+share = number("a share from 0 to 1", lambda value: 0 <= value <= 1)
 random_seed = whole(0, 2**64 - 1)
 thread_count = whole(1, 1024)

@@ -1,13 +1,19 @@
+import threading
 from typing import Any
 
 from tqdm import tqdm
 
 
+class _Bar(tqdm):
+    # tqdm's monitor thread would outlive every bar.
+    monitor_interval = 0
+
+
+# Its default lock is a system semaphore, which a killed rank would leak.
+_Bar.set_lock(threading.RLock())
+
+
 def progress_bar(description: str, total: int | None, unit: str, **options: Any) -> "tqdm[Any]":
     """A bar on standard error that appears only once the work has taken a second."""
     defaults: dict[str, Any] = {"delay": 1.0, "mininterval": 0.5, "leave": False, "unit_scale": True}
-    return tqdm(desc=description, total=total, unit=unit, **(defaults | options))
-
-
-# tqdm's monitor thread would outlive every bar.
-tqdm.monitor_interval = 0
+    return _Bar(desc=description, total=total, unit=unit, **(defaults | options))

@@ -82,6 +82,12 @@ class Contents:
     def model_inputs(self) -> Features:
         return self.features or degree_features(self.graph, self.book)
 
+    def open_parts(self, rank: int, num_ranks: int) -> None:
+        """Fails now, not in the middle of a run, where a rank lacks one of its feature files."""
+        parts = self.book.parts_of(rank, num_ranks) if len(self.book) > 1 else range(1)
+        for part in parts if self.features is not None else ():
+            self.model_inputs.part(part)
+
     def describe_example(self, example: int) -> str:
         return str(self.first_numbers(example)) if self.example_ids is None else shown(self.example_ids.text(example))
 

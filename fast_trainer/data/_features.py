@@ -81,6 +81,13 @@ def widen(stored: np.ndarray, dtype: str) -> np.ndarray:
     return stored.astype(np.float32, copy=False)
 
 
+def as_tensor(stored: np.ndarray, dtype: str) -> Any:
+    """Shares the memory."""
+    import torch
+
+    return torch.from_numpy(stored).view(getattr(torch, dtype))
+
+
 def _first_not_finite(stored: np.ndarray, dtype: str) -> tuple[int, int] | None:
     if dtype == "float32":
         finite = np.isfinite(stored)

@@ -11,6 +11,7 @@ import torch
 from fast_trainer import _native
 from fast_trainer.core._batch import Batch, map_tensors
 from fast_trainer.core._errors import InputError, shown
+from fast_trainer.features._resident import ResidentRows
 from fast_trainer.loading._producer import HostBatch
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU of the process.
@@ -18,7 +19,7 @@ _MOST_COPIES_UNDER_WAY = 2
 
 
 def usable_device(name: torch.device | str) -> torch.device:
-    """`auto` is the GPU if there is one."""
+    """`auto` is the GPU if there is one, and `cuda` is the current one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -77,12 +78,12 @@ class DevicePrefetcher:
                 yield from map(self._to_other_device, host_batches)
 
     def _to_other_device(self, host: HostBatch) -> Batch:
-        return host.batch if self._device.type == "cpu" else _widened(host.batch.to(self._device))
+        return _completed(host.batch if self._device.type == "cpu" else host.batch.to(self._device), host.resident)
 
     def _to_gpu(self, host_batches: Iterable[HostBatch], pins: _Pins) -> Generator[Batch, None, None]:
         stream = torch.cuda.Stream(self._device) if self._overlap else None
         copies: deque[_Copy] = deque()
-        ahead: deque[tuple[Batch, Any]] = deque()
+        ahead: deque[tuple[Batch, Any, ResidentRows | None]] = deque()
         try:
             for host in host_batches:
                 while len(copies) >= _MOST_COPIES_UNDER_WAY:
@@ -93,7 +94,7 @@ class DevicePrefetcher:
                     batch, done = host.batch.to(self._device, non_blocking=True), torch.cuda.Event()
                     done.record()
                 copies.append(_Copy(host, done))
-                ahead.append((batch, done))
+                ahead.append((batch, done, host.resident))
                 if len(ahead) > self._overlap:
                     yield self._hand_over(*ahead.popleft())
             while ahead:
@@ -102,7 +103,7 @@ class DevicePrefetcher:
             for copy in copies:
                 copy.done.synchronize()
 
-    def _hand_over(self, batch: Batch, done: Any) -> Batch:
+    def _hand_over(self, batch: Batch, done: Any, resident: ResidentRows | None) -> Batch:
         consumer = torch.cuda.current_stream(self._device)
         consumer.wait_event(done)
 
@@ -111,8 +112,14 @@ class DevicePrefetcher:
             tensor.record_stream(consumer)
             return tensor
 
-        return _widened(map_tensors(batch, lend))
+        return _completed(map_tensors(batch, lend), resident)
 
 
-def _widened(batch: Batch) -> Batch:
-    return batch if batch.x is None else Batch(**{**batch, "x": batch.x.float()})
+def _completed(batch: Batch, resident: ResidentRows | None) -> Batch:
+    """Gives `x` its rows from device memory, and widens it."""
+    streams = dict(batch)
+    if resident is not None:
+        streams["x"] = resident.merged(batch.x, streams.pop("_placement"), streams.pop("_num_seeds"))
+    if "x" in streams:
+        streams["x"] = streams["x"].float()
+    return Batch(**streams)

@@ -2,11 +2,18 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import torch
+import xxhash
 
+from fast_trainer.cache._choice import CacheChoice
+from fast_trainer.cache._names import DEFAULT_CACHE, DEFAULT_SIZE, DEFAULT_WINDOW
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError
-from fast_trainer.core._options import fanout_list, random_seed, thread_count, whole
+from fast_trainer.core._options import fanout_list, random_seed, share, thread_count, whole
 from fast_trainer.data._dataset import Dataset
+from fast_trainer.distributed._job import ALONE, Job, current_job
+from fast_trainer.features._owners import Owners
+from fast_trainer.features._remote import RemoteRows
+from fast_trainer.features._resident import ResidentRows, hottest_local
 from fast_trainer.loading._device import DevicePrefetcher, usable_device
 from fast_trainer.loading._producer import BatchProducer, Sources
 from fast_trainer.sampling._workload import Workload
@@ -26,6 +33,10 @@ class Loader:
         prefetch: The most batches prepared ahead; by default one more than `num_threads`.
         device_prefetch: On a GPU, copy the next batch during compute.
         edge_ids: Give `e_id` when a block is unpacked.
+        distributed: In a process group, `seeds` and `batch_size` are those of all ranks, and each rank
+            gets its share of every batch. Off, this process works alone.
+        cache, cache_size, cache_window: Which remote rows a rank keeps on a partitioned dataset.
+        device_fraction: The share of the local rows, hottest first, that is kept on the device.
     """
 
     _evaluation = False
@@ -48,12 +59,18 @@ class Loader:
         prefetch: int | None = None,
         device_prefetch: bool = True,
         edge_ids: bool = False,
+        distributed: bool = True,
+        cache: str = DEFAULT_CACHE,
+        cache_size: float = DEFAULT_SIZE,
+        cache_window: int = DEFAULT_WINDOW,
+        device_fraction: float = 0.0,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise InputError(f"A Dataset is needed, not {type(dataset).__name__}; see Dataset.open and from_pyg.")
         contents, device = dataset._contents, usable_device(device)
+        job = self._job = current_job() if distributed else ALONE
         self._epoch = 0
-        self._workload = Workload(
+        workload = self._workload = Workload(
             contents=contents,
             fanouts=fanout_list("fanouts", fanouts),
             seed=random_seed("seed", seed),
@@ -64,17 +81,32 @@ class Loader:
             replace=bool(replace),
             replay=replay,
             evaluation=self._evaluation,
+            rank=job.rank,
+            num_ranks=job.size,
         )
+        num_threads = thread_count("num_threads", num_threads)
+        prefetch = num_threads + 1 if prefetch is None else whole(0)("prefetch", prefetch)
+        choice, device_fraction = (
+            CacheChoice(cache, cache_size, cache_window),
+            share("device_fraction", device_fraction),
+        )
+        if job.size > 1:
+            _check_alike(job, dataset, workload, {"features": bool(features), "prefetch > 0": prefetch > 0})
+        inputs, remote, resident = contents.model_inputs if features else None, None, None
+        if inputs is not None and workload.fetches:
+            remote = RemoteRows(Owners(inputs, workload.owners, job, prefetch + 2), choice.directory(workload))
+        if inputs is not None and device_fraction > 0:
+            resident = ResidentRows(inputs, hottest_local(workload, device_fraction), device)
         sources = Sources(
             graph=contents.graph,
-            features=contents.model_inputs if features else None,
+            features=inputs,
             labels=None if contents.labels is None else contents.labels.values,
             subgraphs=contents.subgraphs,
             widen=device.type == "cpu",
             edge_ids=edge_ids,
+            remote=remote,
+            resident=resident,
         )
-        num_threads = thread_count("num_threads", num_threads)
-        prefetch = num_threads + 1 if prefetch is None else whole(0)("prefetch", prefetch)
         self._producer = BatchProducer(sources, len(self._workload.fanouts), num_threads, prefetch)
         self._prefetcher = DevicePrefetcher(device, bool(device_prefetch))
 
@@ -90,13 +122,30 @@ class Loader:
         return self._batches(self._epoch - 1)
 
     def _batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
-        return self._prefetcher.batches(self._producer.batches(self._workload.steps(epoch, first_step)))
+        steps = self._workload.steps(epoch, first_step)
+        return self._prefetcher.batches(self._producer.batches(steps, len(self) - first_step))
 
     def _take_stage_seconds(self) -> dict[str, float]:
         """The threads' time in each stage since the last call."""
         seconds = dict(self._producer.stage_seconds)
         self._producer.stage_seconds.clear()
         return seconds
+
+    def _take_traffic(self) -> dict[str, int]:
+        """This rank's rows from each tier, and its bytes, since the last call."""
+        traffic = dict(self._producer.traffic)
+        self._producer.traffic.clear()
+        return traffic
+
+
+def _check_alike(job: Job, dataset: Dataset, workload: Workload, more: dict[str, Any]) -> None:
+    options = ("fanouts", "batch_size", "seed", "shuffle", "drop_last", "replace", "replay")
+    job.agree({"their dataset's fingerprint": dataset._fingerprint}, "give all of them copies of one dataset")
+    job.agree(
+        {"seeds": f"{len(workload.examples)} ids ({xxhash.xxh3_64_hexdigest(workload.examples.tobytes())})"},
+        "give every rank all seeds, which the loader shares out, or pass distributed=False",
+    )
+    job.agree({name: getattr(workload, name) for name in options} | more, "give all of them the same")
 
 
 class EvaluationLoader(Loader):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fast_trainer.distributed._batch_norm import Synchronisable
 from fast_trainer.models._aggregate import (
     drawn_sum,
     is_loop,
@@ -17,11 +18,11 @@ from fast_trainer.models._aggregate import (
 from fast_trainer.sampling._block import Block
 
 
-class BatchNorm(nn.BatchNorm1d):
+class BatchNorm(Synchronisable, nn.BatchNorm1d):
     """Uses its running statistics for a batch of one row, where torch's would raise."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if len(input) > 1:
+        if len(input) > 1 or self._is_shared:
             return super().forward(input)
         return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 

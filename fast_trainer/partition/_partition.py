@@ -34,8 +34,7 @@ def partition(dataset: Dataset, num_parts: int, out: Path, config: PartitionConf
         )
     with staged_dataset(out, overwrite) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
         dataset._check()
-        for part in range(len(contents.book)) if contents.features else ():
-            contents.model_inputs.part(part)
+        contents.open_parts(0, 1)
         parts = _assigned(contents, num_parts, config, Path(scratch))
         book = RangePartitionBook.from_sizes(np.bincount(parts, minlength=num_parts))
         order = _hottest_first(contents, parts, book, config)

@@ -26,7 +26,7 @@ def plot_traffic(results: list[dict[str, Any]], path: Path) -> None:
     for name, rows in groupby(results, lambda row: row["cache"]):
         points = sorted((row["cache_size"], row["remote_bytes"]) for row in rows)
         lines += axes.plot(*zip(*points, strict=True), marker="o", markersize=4)
-        names.append(name)
+        names.append(Path(name).name)
     axes.set(xlabel="cache size (share of a rank's own rows)", ylabel="remote traffic", ylim=(0, None))
     axes.yaxis.set_major_formatter(EngFormatter("B"))
     axes.grid(alpha=0.3)

@@ -1,7 +1,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fast_trainer.cache._names import DEFAULT_CACHE, DEFAULT_SIZE, DEFAULT_WINDOW, ORACLE, STRATEGIES, WINDOW_HELP
+from fast_trainer.cache._names import (
+    DEFAULT_CACHE,
+    DEFAULT_SIZE,
+    DEFAULT_WINDOW,
+    ORACLE,
+    SIZE_HELP,
+    STRATEGIES,
+    WINDOW_HELP,
+    window_length,
+)
 from fast_trainer.core._options import (
     boolean,
     check_options,
@@ -25,10 +34,8 @@ class SimulateConfig:
     cache: Sequence[str] = option(
         (DEFAULT_CACHE,), f"any of {', '.join(STRATEGIES.names())}, {ORACLE}, file.py:function", each(text), "NAME,..."
     )
-    cache_size: Sequence[float] = option(
-        (DEFAULT_SIZE,), "a rank keeps A x nodes / ranks remote rows", each(not_negative), "A,..."
-    )
-    cache_window: int = option(DEFAULT_WINDOW, WINDOW_HELP, whole(1, 4096))
+    cache_size: Sequence[float] = option((DEFAULT_SIZE,), SIZE_HELP, each(not_negative), "A,...")
+    cache_window: int = option(DEFAULT_WINDOW, WINDOW_HELP, window_length)
     ranks: int | None = option(None, "processes of the run (default: one a part)", whole(1, 1 << 16))
     epochs: int = option(EPOCHS, "passes over the training split", whole(1))
     seed: int = option(0, "as for train", random_seed)

@@ -26,6 +26,8 @@ class EpochTotals:
     weight: float = 0.0
     seconds: float = 0.0
     stage_seconds: dict[str, float] = field(default_factory=dict)
+    traffic: dict[str, int] = field(default_factory=dict)
+    """Over all ranks."""
 
 
 @dataclass

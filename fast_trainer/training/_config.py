@@ -3,6 +3,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fast_trainer.cache._names import (
+    CACHE_HELP,
+    DEFAULT_CACHE,
+    DEFAULT_SIZE,
+    DEFAULT_WINDOW,
+    SIZE_HELP,
+    WINDOW_HELP,
+    window_length,
+)
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import (
     boolean,
@@ -15,10 +24,12 @@ from fast_trainer.core._options import (
     option,
     positive,
     random_seed,
+    share,
     text,
     thread_count,
     whole,
 )
+from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, NPROC_HELP, TIMEOUT_HELP, timeout_seconds
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, EPOCHS, FANOUTS_HELP, sampling_options
 
@@ -30,8 +41,15 @@ FREE_ON_RESUME = frozenset(
     {"epochs", "patience", "valid_batch_size", "test_fanouts", "test_batch_size", "test_inference"}
     | {"device", "threads", "sampler_threads", "prefetch", "device_prefetch"}
     | {"checkpoint_seconds", "checkpoint_steps", "progress"}
+    | {"nproc", "timeout", "cache", "cache_size", "cache_window", "device_fraction"}
 )
 """The options that may differ from those a run was started with."""
+
+FREE_BY_RANK = frozenset(
+    {"device", "threads", "sampler_threads", "prefetch", "device_prefetch", "device_fraction"}
+    | {"nproc", "timeout", "checkpoint_seconds", "progress"}
+)
+"""The options in which the ranks of a job may differ."""
 
 
 def _class_weights(name: str, value: Any) -> str | Sequence[float]:
@@ -92,10 +110,19 @@ class TrainConfig:
         "sampled", "the final test: sampled, or layerwise over all neighbours", one_of(*INFERENCE), "HOW"
     )
 
+    nproc: int = option(1, NPROC_HELP, whole(1, 1024))
+    timeout: float = option(DEFAULT_TIMEOUT, TIMEOUT_HELP, timeout_seconds, "SECONDS")
+    cache: str = option(DEFAULT_CACHE, CACHE_HELP, text)
+    cache_size: float = option(DEFAULT_SIZE, SIZE_HELP, not_negative, "A")
+    cache_window: int = option(DEFAULT_WINDOW, WINDOW_HELP, window_length)
+    device_fraction: float = option(0.0, "share of the local rows, hottest first, kept on the device", share, "F")
+
     device: str = option("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one", text, "D")
     threads: int | None = option(None, "compute threads (default: torch's choice)", thread_count)
     sampler_threads: int | None = option(None, "threads that prepare batches (default: by --threads)", thread_count)
-    prefetch: int | None = option(None, "most batches prepared ahead (default: sampler threads + 1)", whole(0))
+    prefetch: int | None = option(
+        None, "most batches prepared ahead; 0 switches the pipeline off (default: sampler threads + 1)", whole(0)
+    )
     device_prefetch: bool = option(True, "copy the next batch to the GPU during compute", boolean)
     checkpoint_seconds: float = option(60.0, "time between checkpoints within an epoch", not_negative)
     checkpoint_steps: int | None = option(None, "also checkpoint after every so many steps", whole(1))

@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ _LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
 @torch.no_grad()
-def evaluate(learner: Learner, truth: Labels, results: Iterable[Result]) -> dict[str, Any]:
+def evaluate(
+    learner: Learner, truth: Labels, results: Iterable[Result], after_batch: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
     """`count`, `loss` and the task's metrics, over all examples together."""
     task, loss, weight = learner.task, 0.0, 0.0
     kept, labels = [], []
@@ -22,6 +24,7 @@ def evaluate(learner: Learner, truth: Labels, results: Iterable[Result]) -> dict
         batch_loss, batch_weight = task.loss(outputs, torch.from_numpy(labels[-1]).to(outputs.device))
         loss, weight = loss + batch_loss.item(), weight + batch_weight.item()
         kept.append(task.for_metrics(outputs).cpu().numpy().copy())
+        after_batch()
     if not labels:
         return {"count": 0}
     if not np.isfinite(loss):

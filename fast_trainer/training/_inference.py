@@ -15,6 +15,7 @@ from fast_trainer.core._errors import InputError, TrainingError
 from fast_trainer.core._files import scratch_folder
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._dataset import Dataset
+from fast_trainer.distributed._job import Job, current_job
 from fast_trainer.loading._loader import EvaluationLoader
 from fast_trainer.training._config import Sampling, TrainConfig
 from fast_trainer.training._layerwise import LayerwisePass
@@ -22,6 +23,8 @@ from fast_trainer.training._learner import Learner, embedding_among, has_layer_h
 
 _COMPUTE_THREADS_PER_SAMPLER = 4
 _MOST_SAMPLER_THREADS = 8
+_Rows = tuple[Tensor, Tensor | None]
+"""Outputs and embeddings."""
 
 
 def loader_options(config: TrainConfig, device: torch.device) -> dict[str, Any]:
@@ -33,6 +36,9 @@ def loader_options(config: TrainConfig, device: torch.device) -> dict[str, Any]:
         "prefetch": config.prefetch,
         "device": device,
         "device_prefetch": config.device_prefetch,
+        "cache": config.cache,
+        "cache_size": config.cache_size,
+        "cache_window": config.cache_window,
     }
 
 
@@ -52,7 +58,7 @@ class _Repeatable:
 
 @dataclass(frozen=True)
 class Inference:
-    """Results come a chunk at a time, in the order of the examples."""
+    """Results come a chunk at a time, in the order of the examples. Every rank gets all of them."""
 
     learner: Learner
     dataset: Dataset
@@ -67,7 +73,7 @@ class Inference:
         """May be iterated again after more training, and then reuses its buffers."""
         options = {"shuffle": False, "seed": self.seed, **self.loader_options}
         loader = EvaluationLoader(self.dataset, examples, how.fanouts, how.batch_size, **options)
-        return _Repeatable(lambda: self._sampled(loader, examples))
+        return _Repeatable(lambda: self._sampled(loader, len(examples)))
 
     def layerwise(self, examples: np.ndarray, num_layers: int, scratch_beside: Path) -> Iterator[Result]:
         """Exact: every layer is computed for all nodes from all their neighbours, and kept on disk."""
@@ -75,14 +81,12 @@ class Inference:
         model: Any = self.learner.eval().model
         if len(examples) == 0:
             return
+        job = current_job()
         with scratch_folder(scratch_beside) as scratch:
-            layers = LayerwisePass(self.dataset._contents, Path(scratch), self.loader_options, self.progress)
-            for nodes, layer_outputs in layers.outputs(model, num_layers, examples, self.recode):
-                with torch.no_grad():
-                    outputs = self.learner.checked(model.head(layer_outputs), len(nodes))
-                yield _finite(
-                    Result(nodes, outputs, embedding_among(layer_outputs, outputs) if self.embeddings else None)
-                )
+            layers = LayerwisePass(self.dataset._contents, Path(scratch), self.loader_options, self._shows_bar, job)
+            for nodes, ranks, layer_outputs in layers.outputs(model, num_layers, examples, self.recode):
+                own = self._head(model, layer_outputs) if job.rank in ranks else None
+                yield _finite(Result(nodes, *self._joined(job, own, ranks)))
 
     def check_layerwise(self) -> None:
         if self.dataset._contents.subgraphs is not None:
@@ -95,26 +99,46 @@ class Inference:
 
     def dry_run(self, examples: np.ndarray, num_layers: int) -> None:
         """Checks the shape of the outputs, and gives lazy layers their sizes."""
-        (batch,) = EvaluationLoader(
-            self.dataset, np.resize(examples[:2], 2), [1] * num_layers, 2, **self.loader_options
-        )
+        seeds, options = np.resize(examples[:2], 2), {**self.loader_options, "features": False, "distributed": False}
+        (batch,) = EvaluationLoader(self.dataset, seeds, [1] * num_layers, 2, **options)
+        # The rows may be on another machine, and their values do not matter.
+        x = torch.ones(len(batch.n_id), self.dataset.in_channels, device=batch.n_id.device)
         self.learner.eval()
-        self._apply(batch)
+        self._apply(Batch(**batch, x=x))
 
-    def _sampled(self, loader: EvaluationLoader, examples: np.ndarray) -> Iterator[Result]:
+    @property
+    def _shows_bar(self) -> bool:
+        return self.progress and current_job().is_leader
+
+    def _sampled(self, loader: EvaluationLoader, num_examples: int) -> Iterator[Result]:
         self.learner.eval()
-        done = 0
         with (
-            progress_bar("inference", len(examples), "row", disable=not self.progress) as bar,
+            progress_bar("inference", num_examples, "row", disable=not self._shows_bar) as bar,
             closing(loader._batches(0)) as batches,
         ):
-            for batch in batches:
-                yield _finite(Result(examples[done : done + batch.batch_size], *self._apply(batch)))
-                done += batch.batch_size
-                bar.update(batch.batch_size)
+            for step, batch in zip(loader._workload.steps(0), batches, strict=True):
+                assert step.whole is not None
+                own = self._apply(batch) if batch.batch_size else None
+                yield _finite(Result(step.whole.examples, *self._joined(loader._job, own, step.whole.ranks)))
+                bar.update(batch.global_batch_size)
+
+    def _joined(self, job: Job, own: _Rows | None, ranks: np.ndarray) -> _Rows:
+        """Row i comes from ranks[i]."""
+        if job.size == 1 and own is not None:
+            return own
+        arrays = own and [rows.float().cpu().numpy() for rows in own if rows is not None]
+        order = np.argsort(np.argsort(ranks, kind="stable"))
+        columns = zip(*filter(None, job.gather(arrays)), strict=True)
+        joined = [torch.from_numpy(np.concatenate(rows)[order]).to(self.loader_options["device"]) for rows in columns]
+        return joined[0], joined[1] if self.embeddings else None
 
     @torch.no_grad()
-    def _apply(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def _head(self, model: Any, layer_outputs: list[Tensor]) -> _Rows:
+        outputs = self.learner.checked(model.head(layer_outputs), len(layer_outputs[0]))
+        return outputs, embedding_among(layer_outputs, outputs) if self.embeddings else None
+
+    @torch.no_grad()
+    def _apply(self, batch: Batch) -> _Rows:
         if self.recode is not None:
             batch = Batch(**{**batch, "x": self.recode(batch.x)})
         return self.learner.with_embeddings(batch) if self.embeddings else (self.learner(batch), None)

@@ -1,6 +1,7 @@
 """The one training loop. It knows batches, a learner and a validation function, but no graphs."""
 
 import math
+import signal
 import time
 import warnings
 from collections.abc import Callable, Generator
@@ -11,18 +12,23 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fast_trainer import _native
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, TrainingError
+from fast_trainer.core._signals import handling
+from fast_trainer.distributed._job import Job
 from fast_trainer.sampling._keys import SAMPLER_VERSION, Purpose, random_key
 from fast_trainer.training._checkpoint import Checkpoint, EpochTotals, load_checkpoint, save_checkpoint
 from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._learner import Learner
 from fast_trainer.training._monitor import StageTimer, peak_memory, training_bar
+from fast_trainer.training._reducers import GradientReducer
 from fast_trainer.training._run_folder import TrialFolder
 from fast_trainer.training._selection import Standing
 
 # Reading a loss makes the host wait for the GPU, so several steps' losses are read together.
 _GPU_STEPS_BETWEEN_READS = 16
+_TRAFFIC = ("local_rows", "cached_rows", "remote_rows", "remote_bytes")
 
 
 class BatchSource(Protocol):
@@ -32,6 +38,8 @@ class BatchSource(Protocol):
 
     def _take_stage_seconds(self) -> dict[str, float]: ...
 
+    def _take_traffic(self) -> dict[str, int]: ...
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
@@ -39,10 +47,14 @@ class Trial:
     seed: int
     learner: Learner
     source: BatchSource
-    validate: Callable[[], dict[str, Any]]
+    reducer: GradientReducer
+    job: Job
+    validate: Callable[[Callable[[], None]], dict[str, Any]]
+    """Calls its argument after each batch."""
     metric: str
     device: torch.device
     folder: TrialFolder
+    """Only rank 0 touches it."""
 
 
 def seed_torch(key: int, device: torch.device) -> None:
@@ -67,18 +79,25 @@ class Loop:
         self._best_weights: dict[str, Tensor] = {}
         self._unread_losses: list[Tensor] = []
         self._counted_until = self._saved_at = time.perf_counter()
-        if trial.folder.checkpoint.exists():
-            self._restore(load_checkpoint(trial.folder.checkpoint))
+        self._is_terminated = False
+        path = trial.folder.checkpoint
+        if checkpoint := trial.job.lead(lambda: path.exists() and load_checkpoint(path)):
+            self._restore(checkpoint)
 
     def run(self) -> dict[str, Any]:
         """Trains to the end, leaves the best weights in the learner, and returns the best epoch's record."""
         trial, config = self._trial, self._config
-        trial.folder.write_metrics(self._history)
+        trial.job.lead(lambda: trial.folder.write_metrics(self._history))
         done = len(self._history) * len(trial.source) + self._current.step
-        with training_bar(trial.name, config.epochs * len(trial.source), done, config.progress) as bar:
+        shows_bar = config.progress and trial.job.is_leader
+        with (
+            training_bar(trial.name, config.epochs * len(trial.source), done, shows_bar) as bar,
+            handling(signal.SIGTERM, lambda: setattr(self, "_is_terminated", True)),
+        ):
             while len(self._history) < config.epochs and not self._standing.out_of_patience:
                 self._train_epoch(bar.update)
                 bar.set_postfix(self._finish_epoch(), refresh=False)
+            self._exit_if_terminated()
         trial.learner.load_weights(self._best_weights)
         assert self._standing.best is not None
         return self._standing.best
@@ -93,30 +112,37 @@ class Loop:
         self._counted_until = time.perf_counter()
         with closing(self._trial.source._batches(len(self._history), self._current.step)) as batches:
             while True:
+                self._trial.job.meetings += 1
                 with self._timer.on_host("wait"):
                     batch = next(batches, None)
                 if batch is None:
                     break
+                is_overdue = time.perf_counter() - self._saved_at >= self._config.checkpoint_seconds
+                votes = self._trial.job.start_sum([self._is_terminated, is_overdue and self._trial.job.is_leader])
                 self._step(batch)
                 del batch
                 on_step()
-                if self._checkpoint_is_due():
+                must_exit, must_save = votes()
+                if must_exit or self._checkpoint_is_due(must_save > 0):
                     self._settle()
                     self._save()
+                if must_exit:
+                    raise SystemExit(128 + signal.SIGTERM)
         self._settle()
 
     def _step(self, batch: Batch) -> None:
         trial, timer = self._trial, self._timer
-        seed_torch(random_key(trial.seed, Purpose.DROPOUT, len(self._history), self._current.step), trial.device)
+        key = random_key(trial.seed, Purpose.DROPOUT, len(self._history), self._current.step)
+        seed_torch(_native.derive(key, trial.job.rank), trial.device)
         with timer.on_device("forward"):
-            loss, weight = trial.learner.task.loss(trial.learner(batch), batch.y)
+            loss, weight = trial.learner.task.loss(trial.reducer.forward(batch), batch.y)
         with timer.on_device("backward"):
             self._optimizer.zero_grad()
-            (loss / weight).backward()
+            totals = trial.reducer.backward(loss, weight)
         with timer.on_device("optimizer"):
             self._optimizer.step()
         self._current.step += 1
-        self._unread_losses.append(torch.stack([loss.detach(), weight]))
+        self._unread_losses.append(totals)
         if trial.device.type == "cpu" or len(self._unread_losses) == _GPU_STEPS_BETWEEN_READS:
             self._read_losses()
 
@@ -138,6 +164,9 @@ class Loop:
         stages = self._current.stage_seconds
         for stage, seconds in (self._trial.source._take_stage_seconds() | self._timer.take_seconds()).items():
             stages[stage] = stages.get(stage, 0.0) + seconds
+        own, traffic = self._trial.source._take_traffic(), self._current.traffic
+        for name, count in zip(_TRAFFIC, self._trial.job.start_sum([own.get(n, 0) for n in _TRAFFIC])(), strict=True):
+            traffic[name] = traffic.get(name, 0) + count
         now = time.perf_counter()
         self._current.seconds += now - self._counted_until
         self._counted_until = now
@@ -145,42 +174,50 @@ class Loop:
     def _finish_epoch(self) -> dict[str, str]:
         """Validates, records and saves. Returns what the progress bar shows."""
         trial, current = self._trial, self._current
+        trial.reducer.align()
         with self._timer.on_host("validation"):
-            valid = trial.validate()
-        record = {
+            valid = trial.validate(self._exit_if_terminated)
+        peaks = trial.job.gather(peak_memory(trial.device))
+        own_record = {
             "epoch": len(self._history) + 1,
             "loss": current.loss / current.weight,
             "lr": self._standing.lr,
             "valid": valid,
             "seconds": current.seconds,
             "stage_seconds": current.stage_seconds | self._timer.take_seconds(),
-            **peak_memory(trial.device),
-            "remote_rows": 0,
-            "remote_bytes": 0,
+            **{name: max(peak.get(name, 0) for peak in peaks) for name in peaks[0]},
+            **current.traffic,
         }
+        # Rounding may differ between machines, and all must take the same decisions.
+        record = trial.job.lead(lambda: own_record)
         if self._standing.add(record):
             self._best_weights = trial.learner.weights()
         self._history.append(record)
         self._current = EpochTotals()
         self._save()
-        trial.folder.append_metrics(record)
+        trial.job.lead(lambda: trial.folder.append_metrics(record))
         shown = {"epoch": str(record["epoch"]), "loss": f"{record['loss']:.4f}"}
         if valid.get(trial.metric) is not None:
             shown[f"valid {trial.metric}"] = f"{valid[trial.metric]:.4f}"
         return shown
 
-    def _checkpoint_is_due(self) -> bool:
+    def _exit_if_terminated(self) -> None:
+        if any(self._trial.job.start_sum([self._is_terminated])()):
+            self._save()
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _checkpoint_is_due(self, is_overdue: bool) -> bool:
         step, every = self._current.step, self._config.checkpoint_steps
-        if step == len(self._trial.source):
-            return False
-        overdue = time.perf_counter() - self._saved_at >= self._config.checkpoint_seconds
-        return overdue or (every is not None and step % every == 0)
+        return step < len(self._trial.source) and (is_overdue or (every is not None and step % every == 0))
 
     def _save(self) -> None:
+        self._trial.job.lead(self._write_checkpoint)
+        self._counted_until = self._saved_at = time.perf_counter()
+
+    def _write_checkpoint(self) -> None:
         weights, optimizer_state = self._trial.learner.weights(), self._optimizer.state_dict()["state"]
         checkpoint = Checkpoint(self._history, self._current, weights, self._best_weights, optimizer_state)
         save_checkpoint(self._trial.folder.checkpoint, checkpoint)
-        self._counted_until = self._saved_at = time.perf_counter()
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         if checkpoint.sampler_version != SAMPLER_VERSION:

@@ -1,11 +1,18 @@
 """scikit-learn's metrics for each task. One that the labels leave undefined is None."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from sklearn import metrics
 
 Metrics = dict[str, float | None]
+
+
+def _sklearn() -> Any:
+    """Importing it takes a second on every rank, which accuracy does not need."""
+    from sklearn import metrics
+
+    return metrics
 
 
 def multiclass_metrics(y: np.ndarray, predicted: np.ndarray) -> Metrics:
@@ -18,29 +25,29 @@ def binary_metrics(y: np.ndarray, logits: np.ndarray) -> Metrics:
     """`logits` are the log-odds of class 1. They rank without the ties of rounded probabilities."""
     predicted = (logits > 0).astype(np.int64)
     return multiclass_metrics(y, predicted) | {
-        "binary_f1": float(metrics.f1_score(y, predicted, zero_division=0)),
+        "binary_f1": float(_sklearn().f1_score(y, predicted, zero_division=0)),
         **_ranking_metrics(y[:, None], logits[:, None]),
     }
 
 
 def multilabel_metrics(y: np.ndarray, logits: np.ndarray) -> Metrics:
     known = ~np.isnan(y)
-    micro_f1 = metrics.f1_score(y[known] == 1, logits[known] > 0, zero_division=0)
+    micro_f1 = _sklearn().f1_score(y[known] == 1, logits[known] > 0, zero_division=0)
     return {"micro_f1": float(micro_f1), **_ranking_metrics(y, logits)}
 
 
 def regression_metrics(y: np.ndarray, predicted: np.ndarray) -> Metrics:
     y, predicted = (values.reshape(len(y), -1).astype(np.float64) for values in (y, predicted))
     return {
-        "rmse": _mean_over_columns(metrics.root_mean_squared_error, y, predicted, least_distinct=1),
-        "mae": _mean_over_columns(metrics.mean_absolute_error, y, predicted, least_distinct=1),
+        "rmse": _mean_over_columns(_sklearn().root_mean_squared_error, y, predicted, least_distinct=1),
+        "mae": _mean_over_columns(_sklearn().mean_absolute_error, y, predicted, least_distinct=1),
     }
 
 
 def _ranking_metrics(y: np.ndarray, logits: np.ndarray) -> Metrics:
     return {
-        "auroc": _mean_over_columns(metrics.roc_auc_score, y, logits, least_distinct=2),
-        "pr_auc": _mean_over_columns(metrics.average_precision_score, y, logits, least_distinct=2),
+        "auroc": _mean_over_columns(_sklearn().roc_auc_score, y, logits, least_distinct=2),
+        "pr_auc": _mean_over_columns(_sklearn().average_precision_score, y, logits, least_distinct=2),
     }
 
 

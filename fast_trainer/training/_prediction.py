@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+from collections import deque
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,8 @@ from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import staged_file
 from fast_trainer.data._arrays import NpyWriter, write_npy
 from fast_trainer.data._dataset import Dataset
+from fast_trainer.distributed._job import current_job
+from fast_trainer.distributed._launch import launch, must_launch
 from fast_trainer.loading._device import usable_device
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.training._building import build_learner
@@ -22,27 +26,46 @@ from fast_trainer.training._inference import Inference, Result, loader_options
 from fast_trainer.training._learner import Learner
 from fast_trainer.training._prediction_config import PredictConfig
 from fast_trainer.training._prediction_table import TABLE_SUFFIXES, prediction_rows, table_writer
+from fast_trainer.training._ranks import check_alike, check_launch
 from fast_trainer.training._recoding import recoder
 from fast_trainer.training._run_folder import RunFolder
 from fast_trainer.training._trainer import torch_settings
 
 
-class Prediction:
+def predict(run: Path, config: PredictConfig, out: Path, overwrite: bool) -> tuple[int, list[str]]:
+    """Returns the number of rows written, and warnings."""
+    prediction = _Prediction(run, config)
+    if must_launch(config.nproc):
+        check_launch(prediction.dataset, config.nproc, config.device)
+        return launch(partial(predict, run, config, out, overwrite), config.nproc, config.timeout)
+    prediction.write(out, overwrite)
+    return len(prediction.examples), prediction.warnings
+
+
+class _Prediction:
+    """Only rank 0 reads the run folder and writes the results."""
+
     def __init__(self, run: Path, config: PredictConfig) -> None:
         self.warnings: list[str] = []
-        self._run, self._config = RunFolder(run), config
-        self._record = self._run.read_record()
-        if not self._run.weights.is_file():
+        self._run, self._config, self._job = RunFolder(run), config, current_job()
+        self._record = self._job.lead(self._run.read_record)
+        if not self._job.lead(self._run.weights.is_file):
             raise InputError(f"{run} has no {self._run.weights.name}; finish its training with --resume.")
-        trained = self._run.read_config()
+        trained = self._job.lead(self._run.read_config)
         self._trained = dataclasses.replace(
-            trained, model=config.model or trained.model, threads=config.threads, sampler_threads=None, prefetch=None
+            trained,
+            model=config.model or trained.model,
+            threads=config.threads,
+            sampler_threads=None,
+            prefetch=None,
+            cache=config.cache,
+            cache_size=config.cache_size,
         )
         check_depth("fanouts", config.fanouts, trained)
         if config.inference == "layerwise" and config.fanouts is not None:
             raise InputError("Layer-wise inference takes all neighbours; leave out --fanouts.")
-        self._dataset = self._open_dataset()
-        contents = self._dataset._contents
+        self.dataset = self._open_dataset()
+        contents = self.dataset._contents
         if config.split is None:
             self.examples = np.argsort(contents.first_numbers(np.arange(contents.num_examples)), kind="stable")
         else:
@@ -52,12 +75,16 @@ class Prediction:
         """The table and the embeddings appear whole or not at all."""
         config = self._config
         embeddings = None if config.embeddings is None else Path(config.embeddings)
-        self._check_target(out, TABLE_SUFFIXES, overwrite)
+        check_alike(self._job, self.dataset, config)
+        self._job.lead(lambda: self._check_target(out, TABLE_SUFFIXES, overwrite))
         if embeddings is not None:
-            self._check_target(embeddings, (".npy",), overwrite)
+            self._job.lead(lambda: self._check_target(embeddings, (".npy",), overwrite))
         device = usable_device(config.device)
         with torch_settings(config.threads, device), contextlib.ExitStack() as files:
             inference = self._inference(device)
+            if not self._job.is_leader:
+                deque(self._results(inference, out.parent), maxlen=0)
+                return
             table_path = files.enter_context(staged_file(out))
             array_path = embeddings and files.enter_context(staged_file(embeddings))
             results = self._results(inference, out.parent)
@@ -68,7 +95,7 @@ class Prediction:
             raise InputError(f"{path} must be a file whose name ends in {' or '.join(suffixes)}.")
         if path.exists() and not overwrite:
             raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another name.")
-        if path.exists() and path.suffix == ".npy" and path.resolve().is_relative_to(str(self._dataset._path)):
+        if path.exists() and path.suffix == ".npy" and path.resolve().is_relative_to(str(self.dataset._path)):
             raise InputError(f"{path} is inside the dataset; choose another name.")
 
     def _open_dataset(self) -> Dataset:
@@ -87,13 +114,11 @@ class Prediction:
         if self._trained.model.startswith("__main__:"):
             name = self._trained.model.removeprefix("__main__:")
             raise InputError(f"The model {name} was defined in a script; name its file with --model file.py:{name}.")
-        weights, facts = load_tensors(self._run.weights)
-        recode = recoder(self._record, self._dataset._contents, device, self.warnings)
+        weights, facts = self._job.lead(lambda: load_tensors(self._run.weights))
+        recode = recoder(self._record, self.dataset._contents, device, self.warnings)
         options, wants_embeddings = loader_options(self._trained, device), self._config.embeddings is not None
         learner = self._learner(weights).to(device)
-        return Inference(
-            learner, self._dataset, facts["seed"], options, self._config.progress, wants_embeddings, recode
-        )
+        return Inference(learner, self.dataset, facts["seed"], options, self._config.progress, wants_embeddings, recode)
 
     def _learner(self, weights: dict[str, Tensor]) -> Learner:
         """A module that was handed to Trainer ready-made may have another width than its config says."""
@@ -121,7 +146,7 @@ class Prediction:
     def _write(
         self, learner: Learner, results: Iterable[Result], table: Path, as_csv: bool, array: Path | None
     ) -> None:
-        contents, task, names = self._dataset._contents, self._record.task, self._record.class_names
+        contents, task, names = self.dataset._contents, self._record.task, self._record.class_names
         schema = prediction_rows(contents, self.examples[:0], np.zeros((0, len(names)), np.float32), task, names).schema
         array_writer = None
         with table_writer(table, schema, as_csv) as write_rows:

@@ -1,7 +1,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fast_trainer.core._options import boolean, check_options, fanout_list, one_of, option, text, thread_count, whole
+from fast_trainer.cache._names import CACHE_HELP, DEFAULT_CACHE, DEFAULT_SIZE, SIZE_HELP
+from fast_trainer.core._options import (
+    boolean,
+    check_options,
+    fanout_list,
+    not_negative,
+    one_of,
+    option,
+    text,
+    thread_count,
+    whole,
+)
+from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, NPROC_HELP, TIMEOUT_HELP, timeout_seconds
 from fast_trainer.training._config import INFERENCE
 
 
@@ -16,6 +28,10 @@ class PredictConfig:
     )
     fanouts: Sequence[int] | None = option(None, "for sampled inference (default: as the run's test)", fanout_list)
     batch_size: int | None = option(None, "for sampled inference (default: as the run's test)", whole(1))
+    nproc: int = option(1, NPROC_HELP, whole(1, 1024))
+    timeout: float = option(DEFAULT_TIMEOUT, TIMEOUT_HELP, timeout_seconds, "SECONDS")
+    cache: str = option(DEFAULT_CACHE, CACHE_HELP, text)
+    cache_size: float = option(DEFAULT_SIZE, SIZE_HELP, not_negative, "A")
     device: str = option("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one", text, "D")
     threads: int | None = option(None, "compute threads (default: torch's choice)", thread_count)
     progress: bool = option(True, "show a progress bar on standard error", boolean)

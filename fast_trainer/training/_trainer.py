@@ -3,23 +3,31 @@ import dataclasses
 import inspect
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import fast_trainer
+from fast_trainer.cache._names import check_strategy
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import PathLike
 from fast_trainer.core._registry import absolute_name
 from fast_trainer.data._dataset import Dataset
 from fast_trainer.data._splits import STANDARD_SPLITS
+from fast_trainer.distributed._environment import restart_count
+from fast_trainer.distributed._job import Job, current_job
+from fast_trainer.distributed._joining import job_from_environment
+from fast_trainer.distributed._launch import launch, must_launch
 from fast_trainer.loading._device import usable_device
 from fast_trainer.loading._loader import Loader
 from fast_trainer.models._gnns import LayeredModel
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.sampling._keys import Purpose, random_key
+from fast_trainer.sampling._schedule import in_turns
 from fast_trainer.training._building import build_learner
 from fast_trainer.training._checkpoint import load_tensors, save_tensors
 from fast_trainer.training._config import TrainConfig, final_test_of, resolved, training_of, validation_of
@@ -27,13 +35,15 @@ from fast_trainer.training._evaluation import evaluate
 from fast_trainer.training._inference import Inference, Result, loader_options
 from fast_trainer.training._learner import Learner, reset_parameters
 from fast_trainer.training._loop import Loop, Trial, seed_torch
+from fast_trainer.training._ranks import check_alike, check_launch
+from fast_trainer.training._reducers import DataParallel, OneRank
 from fast_trainer.training._run_folder import RunFolder, RunRecord, TrialFolder
 from fast_trainer.training._summary import best_trial, combine_trials
 from fast_trainer.training._tasks import TASK_TYPES
 
 
 class Trainer:
-    """Trains a model on a dataset and writes a run folder.
+    """Trains a model on a dataset and writes a run folder. In a process group, all ranks train together.
 
     Args:
         model: A module, a model's name, or None for `config.model`. A module is trained in
@@ -66,7 +76,7 @@ class Trainer:
         has_subgraphs, num_training = dataset._contents.subgraphs is not None, len(self._examples["train"])
         self._config = resolved(_with_model(config or TrainConfig(), model), has_subgraphs, num_training)
         self._given_model = self._model = model if isinstance(model, nn.Module) else None
-        self._out, self._resume, self._overwrite = out, resume, overwrite
+        self._out, self._resume, self._overwrite = out, resume or restart_count() > 0, overwrite
         self._device = usable_device(self._config.device)
         self._metric = self._config.select_by or TASK_TYPES[labels.task].metric_names[0]
         self._check_options()
@@ -79,40 +89,64 @@ class Trainer:
     def fit(self) -> dict[str, Any]:
         """Runs every trial, and returns what `summary.json` holds."""
         config = self._config
-        with self._run_folder() as run, torch_settings(config.threads, self._device):
-            run.check_usable(self._resume, self._overwrite)
+        if not must_launch(config.nproc):
+            with job_from_environment(config.timeout):
+                return self._fit(current_job())[0]
+        check_launch(self._dataset, config.nproc, config.device)
+        if self._out is not None:
+            RunFolder(Path(self._out)).check_usable(self._resume, self._overwrite)
+        arguments = (self._dataset, self._given_model, config, self._out)
+        work = partial(_fit_as_rank, *arguments, resume=self._resume, overwrite=self._overwrite)
+        summary, weights = launch(work, config.nproc, config.timeout)
+        with torch_settings(None, self._device):
+            learner = build_learner(config, self._record(), self._given_model)
+        learner.load_weights(weights)
+        self._model = learner.eval().model
+        return summary
+
+    def _fit(self, job: Job) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        config, options = self._config, (self._resume, self._overwrite)
+        self._device = usable_device(config.device)
+        check_alike(job, self._dataset, config)
+        with self._run_folder() as run, torch_settings(config.threads, self._device), contextlib.ExitStack() as claim:
+            job.lead(partial(run.check_usable, *options))
             # Built first, so that a model which cannot run costs no earlier results.
             learner = self._new_learner(0)
-            with run.claimed(self._record(), config, self._resume, self._overwrite):
-                folders = [run.trial(index, config.trials) for index in range(config.trials)]
-                for index, folder in enumerate(folders):
-                    if not folder.summary.exists():
-                        learner = learner if index == 0 else self._new_learner(index)
-                        self._run_trial(index, learner, folder)
-                if config.trials > 1:
-                    summaries = [folder.read_summary() for folder in folders]
-                    run.adopt(folders[best_trial(summaries)])
-                    run.write_summary(combine_trials(summaries))
-                learner.load_weights(load_tensors(run.weights)[0])
-                self._model = learner.eval().model
-                return run.read_summary()
+            job.gather(None)
+            job.lead(lambda: claim.enter_context(run.claimed(self._record(), config, *options)))
+            folders = [run.trial(index, config.trials) for index in range(config.trials)]
+            for index, folder in enumerate(folders):
+                if not job.lead(folder.summary.exists):
+                    learner = learner if index == 0 else self._new_learner(index)
+                    self._run_trial(index, learner, folder, job)
+            summary, weights = job.lead(partial(_conclude, run, folders))
+        learner.load_weights(weights)
+        self._model = learner.eval().model
+        return summary, weights
 
-    def _run_trial(self, index: int, learner: Learner, folder: TrialFolder) -> None:
+    def _run_trial(self, index: int, learner: Learner, folder: TrialFolder, job: Job) -> None:
         config, seed = self._config, self._seed(index)
         name = "training" if config.trials == 1 else f"trial {index + 1}/{config.trials}"
-        best, epochs = self._train(name, seed, learner, folder)
-        save_tensors(folder.weights, learner.weights(), seed=seed)
+        best, epochs = self._train(name, seed, learner, folder, job)
+        job.lead(lambda: save_tensors(folder.weights, learner.weights(), seed=seed))
         inference = Inference(learner, self._dataset, seed, loader_options(config, self._device), config.progress)
         results: Iterable[Result]
         if config.test_inference == "layerwise":
             results = inference.layerwise(self._examples["test"], len(training_of(config).fanouts), folder.path)
         else:
-            results = inference.sampled(self._examples["test"], final_test_of(config))
+            results = inference.sampled(self._evenly("test"), final_test_of(config))
         test = evaluate(learner, self._labels, results)
         facts = {"selected_by": self._metric, "best_epoch": best["epoch"], "epochs": epochs, "seed": seed}
-        folder.write_summary({"valid": best["valid"], "test": test, **facts})
+        job.lead(lambda: folder.write_summary({"valid": best["valid"], "test": test, **facts}))
 
-    def _train(self, name: str, seed: int, learner: Learner, folder: TrialFolder) -> tuple[dict[str, Any], int]:
+    def _evenly(self, split: str) -> np.ndarray:
+        """In an order that gives every part work in every batch."""
+        examples = self._examples[split]
+        return examples[in_turns(self._dataset._contents.parts_of(examples))]
+
+    def _train(
+        self, name: str, seed: int, learner: Learner, folder: TrialFolder, job: Job
+    ) -> tuple[dict[str, Any], int]:
         config, training, options = self._config, training_of(self._config), loader_options(self._config, self._device)
         source = Loader(
             self._dataset,
@@ -123,17 +157,22 @@ class Trainer:
             replace=config.replace,
             drop_last=config.drop_last,
             replay=config.replay,
+            device_fraction=config.device_fraction,
             **options,
         )
         validation = Inference(learner, self._dataset, seed, options).sampled(
-            self._examples["valid"], validation_of(config)
+            self._evenly("valid"), validation_of(config)
         )
         trial = Trial(
             name=name,
             seed=seed,
             learner=learner,
             source=source,
-            validate=lambda: evaluate(learner, self._labels, validation),
+            reducer=DataParallel(learner, job, config.model not in BUILT_IN_MODELS)
+            if job.size > 1
+            else OneRank(learner),
+            job=job,
+            validate=partial(evaluate, learner, self._labels, validation),
             metric=self._metric,
             device=self._device,
             folder=folder,
@@ -159,6 +198,7 @@ class Trainer:
 
     def _check_options(self) -> None:
         config, task, num_training = self._config, self._labels.task, len(self._examples["train"])
+        check_strategy(config.cache)
         if len(self._labels.names) == 1 and self._labels.has_classes:
             raise InputError(f"Every label is {self._labels.names[0]!r}, so there is nothing to learn.")
         if num_training == 0:
@@ -192,6 +232,18 @@ class Trainer:
             yield RunFolder(Path(path))
 
 
+def _fit_as_rank(*arguments: Any, **options: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    return Trainer(*arguments, **options)._fit(current_job())
+
+
+def _conclude(run: RunFolder, trials: list[TrialFolder]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if len(trials) > 1:
+        summaries = [folder.read_summary() for folder in trials]
+        run.adopt(trials[best_trial(summaries)])
+        run.write_summary(combine_trials(summaries))
+    return run.read_summary(), load_tensors(run.weights)[0]
+
+
 @contextlib.contextmanager
 def torch_settings(threads: int | None, device: torch.device) -> Iterator[None]:
     """Sets the thread count, and afterwards restores it and the caller's random state."""
@@ -208,7 +260,7 @@ def _with_model(config: TrainConfig, model: nn.Module | str | None) -> TrainConf
     """Makes the config describe the model that is really trained, so that it can be built again."""
     if not isinstance(model, nn.Module):
         return dataclasses.replace(config, model=absolute_name(model or config.model))
-    home, name = type(model).__module__, type(model).__qualname__
+    home, name = type(model).__module__.replace("__mp_main__", "__main__"), type(model).__qualname__
     for built_in, location in BUILT_IN_MODELS.items():
         if location == f"{home}:{name}" and isinstance(model, LayeredModel):
             return dataclasses.replace(config, model=built_in, hidden=model.sizes[1], dropout=model.dropout.p)

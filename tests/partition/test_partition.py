@@ -115,7 +115,8 @@ def test_p2_features_stream(tmp_path):
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, shape)[:, 0] = np.arange(shape[0])
     (tmp_path / "edges.csv").write_text("".join(f"{node},{node // 2}\n" for node in range(shape[0])))
     subprocess.run([*COMMAND, "import", "edges.csv", "--features", "x.npy", "--out", "data"], cwd=tmp_path, check=True)
-    script = "import sys; from fast_trainer.cli._main import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
+    script = "import sys; from fast_trainer.cli._main import main; main(sys.argv[1:])"
+    script += "; print(open('/proc/self/status').read())"
     command = [COMMAND[0], "-c", script, "partition", "data", "--parts", "3", "--out", "parts"]
     status = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
     assert int(status.split("VmHWM:")[1].split()[0]) * 1024 < 4 * shape[0] * shape[1] / 2

@@ -1,0 +1,138 @@
+"""Two ranks in two network namespaces, joined by a slow link. Needs root and iproute2.
+
+fast-trainer partition PRODUCTS --parts 2 --out PARTS
+python experiments/link_benchmark.py PRODUCTS PARTS
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+DEVICE = "link0"
+ADDRESSES = ("10.99.0.1", "10.99.0.2")
+
+
+def settings(size):
+    return {
+        "replicated": {},
+        "partitioned": {"cache": "none", "prefetch": 0},
+        "+ pipeline": {"cache": "none"},
+        "+ vip": {"cache": "vip", "cache_size": size},
+        "+ lookahead": {"cache": "lookahead", "cache_size": size},
+        "every row cached": {"cache": "degree", "cache_size": 2},
+    }
+
+
+def shell(command):
+    subprocess.run(command.split(), check=True)
+
+
+@contextlib.contextmanager
+def linked_namespaces(rate):
+    names = [f"fast-trainer-{os.getpid()}-{rank}" for rank in range(2)]
+    with contextlib.ExitStack() as undo:
+        for name in names:
+            shell(f"ip netns add {name}")
+            undo.callback(shell, f"ip netns delete {name}")
+        shell(f"ip link add {DEVICE} netns {names[0]} type veth peer name {DEVICE} netns {names[1]}")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            shell(f"ip -n {name} address add {address}/24 dev {DEVICE}")
+            shell(f"ip -n {name} link set {DEVICE} up")
+            shell(f"ip -n {name} link set lo up")
+            shell(f"tc -n {name} qdisc replace dev {DEVICE} root tbf rate {rate} burst 256kb latency 50ms")
+        yield names
+
+
+def link_bytes():
+    counters = Path(f"/sys/class/net/{DEVICE}/statistics")
+    return sum(int((counters / name).read_text()) for name in ("rx_bytes", "tx_bytes"))
+
+
+def short_epoch(path, options, steps):
+    """The real trainer on the first steps of an epoch, from an empty pipeline. Returns rank 0's record."""
+    from unittest import mock
+
+    import fast_trainer as ft
+    from fast_trainer.sampling._schedule import SeedSchedule
+    from fast_trainer.training._loop import Loop
+
+    contents, facts = ft.Dataset.open(path)._contents, {}
+    dataset = ft.Dataset(contents.changed(splits={"train": contents.splits["train"]}))
+    dataset._fingerprint = path
+    train_epoch, length = Loop._train_epoch, SeedSchedule.__len__
+
+    def counted(loop, on_step):
+        loop._trial.job.gather(None)
+        before = link_bytes()
+        train_epoch(loop, on_step)
+        facts["link_bytes"] = link_bytes() - before
+        facts["gradient_bytes"] = 2 * steps * sum(p.nbytes for p in loop._trial.learner.parameters())
+
+    config = ft.TrainConfig(hidden=256, batch_size=1024, epochs=1, threads=1, device="cpu", progress=False, **options)
+    with (
+        tempfile.TemporaryDirectory() as run,
+        mock.patch.object(Loop, "_train_epoch", counted),
+        mock.patch.object(SeedSchedule, "__len__", lambda schedule: min(steps, length(schedule))),
+    ):
+        ft.Trainer(dataset, "sage", config, run).fit()
+        metrics = Path(run, "metrics.jsonl")
+        return facts | json.loads(metrics.read_text()) if metrics.exists() else None
+
+
+def run_rank(arguments):
+    from fast_trainer.distributed._joining import job_from_environment
+
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[int(os.environ["RANK"]) :: 2])
+    records = {name: [] for name in settings(arguments.cache_size)}
+    with job_from_environment(timeout=600):
+        short_epoch(arguments.whole, {}, steps=3)
+        for _ in range(arguments.rounds):
+            for name, options in settings(arguments.cache_size).items():
+                path = arguments.whole if name == "replicated" else arguments.parts
+                records[name].append(short_epoch(path, options, arguments.steps))
+    if os.environ["RANK"] == "0":
+        report(records, arguments.steps)
+
+
+def report(records, steps):
+    replicated = statistics.median(record["seconds"] for record in records["replicated"])
+    for name, rounds in records.items():
+        seconds, last = [record["seconds"] for record in rounds], rounds[-1]
+        print(
+            f"{name:17} {1000 * statistics.median(seconds) / steps:5.0f} ms a step "
+            f"({1000 * min(seconds) / steps:.0f}-{1000 * max(seconds) / steps:.0f}), "
+            f"{statistics.median(seconds) / replicated:.2f}x, {last['remote_bytes'] / steps / 1e6:5.1f} MB a step, "
+            f"link counters {last['link_bytes'] / (last['remote_bytes'] + last['gradient_bytes']):.3f}x reported"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("whole")
+    parser.add_argument("parts")
+    parser.add_argument("--rate", default="200mbit")
+    parser.add_argument("--cache-size", type=float, default=0.32)
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if "RANK" in os.environ:
+        return run_rank(arguments)
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": DEVICE}
+    with linked_namespaces(arguments.rate) as names:
+        ranks = [
+            subprocess.Popen(
+                ["ip", "netns", "exec", name, sys.executable, *sys.argv], env=os.environ | job | {"RANK": str(rank)}
+            )
+            for rank, name in enumerate(names)
+        ]
+        return max(abs(rank.wait()) for rank in ranks)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

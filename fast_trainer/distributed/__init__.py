@@ -1,0 +1,1 @@
+"""Starting ranks, joining them, and moving data between them."""

@@ -1,0 +1,39 @@
+"""What a launcher tells a process. Imports no torch."""
+
+import os
+
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.core._options import number
+
+DEFAULT_TIMEOUT = 600.0
+NPROC_HELP = "ranks to start on this machine; under torchrun, that job is joined instead"
+TIMEOUT_HELP = "how long ranks wait for each other before the job ends"
+timeout_seconds = number("from 1 to 1,000,000 seconds", lambda value: 1 <= value <= 1e6)
+
+_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def _number(name: str, default: int = 0) -> int:
+    written = os.environ.get(name, "").strip() or str(default)
+    if not written.isdecimal():
+        raise InputError(f"The variable {name} is {shown(written)}, but must be a whole number.")
+    return int(written)
+
+
+def names_a_job() -> bool:
+    """Half a set of variables is refused, since each process would train alone into the same folder."""
+    if "RANK" not in os.environ or _number("WORLD_SIZE", 1) == 1:
+        return False
+    if missing := [name for name in _VARIABLES if not os.environ.get(name)]:
+        raise InputError(f"RANK and WORLD_SIZE are set, but {missing[0]} is not; set all of {', '.join(_VARIABLES)}.")
+    if _number("RANK") >= _number("WORLD_SIZE") or not 0 < _number("MASTER_PORT") < 65536:
+        raise InputError("RANK must be below WORLD_SIZE, and MASTER_PORT from 1 to 65535.")
+    return True
+
+
+def local_rank(rank: int) -> int:
+    return _number("LOCAL_RANK", rank)
+
+
+def restart_count() -> int:
+    return _number("TORCHELASTIC_RESTART_COUNT")

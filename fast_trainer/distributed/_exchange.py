@@ -1,0 +1,53 @@
+"""The uneven all-to-all that moves rows between their owners."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fast_trainer.core._book import RangePartitionBook
+from fast_trainer.core._errors import TrainingError, first_line
+
+
+class PeerError(TrainingError):
+    """The cause lies with another rank."""
+
+
+@dataclass(frozen=True)
+class Channel:
+    """Messages between host arrays, under a tag of their own. One thread may use it beside all other traffic.
+
+    It is always gloo: NCCL would deadlock if two threads issued calls in different orders on different ranks.
+    """
+
+    group: Any
+    tag: int
+
+    def exchange(self, outgoing: Sequence[np.ndarray], incoming: Sequence[np.ndarray]) -> None:
+        """Sends outgoing[r] to rank r and fills incoming[r] from it. Both ends must know each size."""
+        rank, size, peer = self.group.rank(), self.group.size(), -1
+        peers = [(rank + distance) % size for distance in range(1, size)]
+        incoming[rank][...] = outgoing[rank]
+        waits = []
+        try:
+            # gloo holds a message back until its receive is posted.
+            for start, arrays in ((self.group.recv, incoming), (self.group.send, outgoing)):
+                for peer in peers:
+                    if arrays[peer].size:
+                        waits.append((peer, start([_bytes_of(arrays[peer])], peer, self.tag)))
+            for peer, work in waits:  # noqa: B007
+                work.wait()
+        except RuntimeError as error:
+            raise PeerError(f"Rank {rank} lost its exchange with rank {peer} ({first_line(error)}).") from error
+
+
+def pieces(rows: np.ndarray, sizes: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+    book = RangePartitionBook.from_sizes(sizes)
+    return [rows[book[part]] for part in range(len(book))]
+
+
+def _bytes_of(array: np.ndarray) -> torch.Tensor:
+    assert array.flags.c_contiguous
+    return torch.from_numpy(array.reshape(-1).view(np.uint8))

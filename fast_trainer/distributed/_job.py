@@ -1,0 +1,118 @@
+"""The ranks that work together, which may be just this process."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from functools import cached_property
+from itertools import count
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.distributed._exchange import Channel
+
+T = TypeVar("T")
+
+
+class Job:
+    """All ranks must make the same calls in the same order, from one thread."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self.meetings = 0
+        """How often this rank has come to wait for the others. A rank that hangs falls behind."""
+        self._tags = count()
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            self.meetings += 1
+            dist.all_gather_object(values, value, self._control)
+        return values
+
+    def lead(self, action: Callable[[], T]) -> T:
+        """Only rank 0 acts. All ranks get the result, or the refusal."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None, None]
+        if self.is_leader:
+            try:
+                outcome[0] = action()
+            except InputError as error:
+                outcome[1] = error
+        self.meetings += 1
+        dist.broadcast_object_list(outcome, 0, self._control)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def start_sum(self, values: Sequence[int]) -> Callable[[], list[int]]:
+        """Returns what waits for the sums over all ranks."""
+        if self.size == 1:
+            return lambda: list(values)
+        self.meetings += 1
+        sums = torch.tensor(values, dtype=torch.int64)
+        work = dist.all_reduce(sums, group=self._control, async_op=True)
+
+        def finish() -> list[int]:
+            work.wait()
+            return sums.tolist()
+
+        return finish
+
+    def agree(self, facts: Mapping[str, Any], cure: str) -> None:
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, 1):
+            for name in first | theirs:  # type: ignore[operator]
+                if first.get(name) != theirs.get(name):
+                    raise InputError(
+                        f"The ranks differ in {name}: rank 0 has {shown(first.get(name))}, "
+                        f"but rank {rank} has {shown(theirs.get(name))}; {cure}."
+                    )
+
+    def channel(self) -> Channel:
+        return Channel(self._messages, next(self._tags) % 2**31)
+
+    @cached_property
+    def _control(self) -> Any:
+        return self._new_host_group()
+
+    @cached_property
+    def _messages(self) -> Any:
+        return self._new_host_group()
+
+    def _new_host_group(self) -> Any:
+        self.meetings += 1
+        return dist.new_group(backend="gloo", timeout=world_timeout())
+
+
+def world_timeout() -> timedelta | None:
+    """A new group does not inherit it, and torch has no public way to read it."""
+    world: Any = dist.group.WORLD
+    for device in ("cpu", "cuda"):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            return world._get_backend(torch.device(device)).options._timeout
+    return None
+
+
+ALONE = Job()
+_JOBS: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def current_job() -> Job:
+    """The ranks of torch's default process group."""
+    if not has_process_group() or dist.get_world_size() == 1:
+        return ALONE
+    return _JOBS.setdefault(dist.group.WORLD, Job(dist.get_rank(), dist.get_world_size()))

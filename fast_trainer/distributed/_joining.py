@@ -1,0 +1,86 @@
+"""Makes this process a rank, under watch."""
+
+import atexit
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fast_trainer.core._errors import TrainingError, first_line
+from fast_trainer.distributed._environment import local_rank, names_a_job, restart_count
+from fast_trainer.distributed._job import current_job, has_process_group
+from fast_trainer.distributed._verdict import blames_a_peer
+from fast_trainer.distributed._watch import POLL_SECONDS, Watch
+
+# Importing torch from a shared disk can outlast a timeout that suits a step.
+_LEAST_START_SECONDS = 30
+_LAST_SECONDS = 3
+
+
+@contextlib.contextmanager
+def job_from_environment(timeout: float) -> Iterator[None]:
+    """Joins the job that torchrun's variables describe, unless there is none or it has been joined."""
+    if has_process_group() or not names_a_job():
+        yield
+        return
+    store, rank, size = _rendezvous(timeout)
+    # The keys of an earlier attempt, or of an earlier fit, would break the new groups.
+    store = dist.PrefixStore(f"fast-trainer/{restart_count()}", store)
+    store = dist.PrefixStore(str(store.add(f"visits/{rank}", 1)), store)
+    watch = Watch(own_connection(store), rank, size, timeout, quiet=False)
+    try:
+        with process_group(store, rank, size, timeout, watch):
+            yield
+    except BaseException as error:
+        is_secondary = blames_a_peer(error) or (isinstance(error, KeyboardInterrupt) and watch.has_verdict)
+        verdict = watch.explain(error)
+        # A broken group's destructor can wait for ever.
+        atexit.register(signal.alarm, _LAST_SECONDS)
+        if rank == 0:
+            time.sleep(5 * POLL_SECONDS)  # It may host the store, where the others have yet to read the verdict.
+        if is_secondary:
+            raise verdict.as_error(with_cause=False) from None
+        error.add_note(f"This was on rank {rank}.")
+        raise
+
+
+def _rendezvous(timeout: float) -> tuple[Any, int, int]:
+    patience = timedelta(seconds=max(timeout, _LEAST_START_SECONDS))
+    try:
+        return next(dist.rendezvous("env://", timeout=patience))
+    except RuntimeError as error:
+        place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise TrainingError(
+            f"Rank {os.environ['RANK']} could not meet all {os.environ['WORLD_SIZE']} ranks at {place} "
+            f"({first_line(error)}); check that all have started, and that the port is free."
+        ) from error
+
+
+def own_connection(store: Any) -> Any:
+    """A connection serves one call at a time, and the main thread's calls may wait."""
+    return store.clone() if hasattr(store, "clone") else store
+
+
+@contextlib.contextmanager
+def process_group(store: Any, rank: int, size: int, timeout: float, watch: Watch) -> Iterator[None]:
+    """After a failure the group stays, since closing it would tell the others before the verdict does."""
+    store.set(f"started/{rank}", "1")
+    deadline = time.monotonic() + max(timeout, _LEAST_START_SECONDS)
+    while not store.check([f"started/{peer}" for peer in range(size)]) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS / 10)
+    has_gpu = torch.cuda.is_available() and dist.is_nccl_available()
+    if has_gpu:
+        torch.cuda.set_device(local_rank(rank) % torch.cuda.device_count())
+    backend, groups = "cpu:gloo,cuda:nccl" if has_gpu else "gloo", dist.PrefixStore("groups", store)
+    dist.init_process_group(backend, store=groups, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
+    watch.job = current_job()
+    yield
+    watch.job.gather(None)
+    watch.stop()
+    dist.destroy_process_group()

@@ -1,0 +1,146 @@
+"""Starts ranks on this machine, and sees that none outlives the job."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fast_trainer.core._errors import InputError, first_line
+from fast_trainer.core._machine import usable_cores
+from fast_trainer.core._signals import handling
+from fast_trainer.distributed._environment import names_a_job
+from fast_trainer.distributed._job import has_process_group
+from fast_trainer.distributed._joining import process_group
+from fast_trainer.distributed._verdict import FAILED, Verdict, post_verdict, read_verdict
+from fast_trainer.distributed._watch import Watch
+
+T = TypeVar("T")
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_UNWIND_SECONDS = 2.0
+
+
+def must_launch(nproc: int) -> bool:
+    return nproc > 1 and not has_process_group() and not names_a_job()
+
+
+@dataclass(frozen=True)
+class _Ranks:
+    """They meet through a file, so no port can clash."""
+
+    folder: Path
+    size: int
+    timeout: float
+    prints_to_stderr: bool
+
+    def store(self) -> Any:
+        return dist.FileStore(str(self.folder / "store"), -1)
+
+
+def launch(work: Callable[[], T], nproc: int, timeout: float) -> T:
+    """Runs `work` on new ranks, and returns rank 0's result or raises the first failure."""
+    with tempfile.TemporaryDirectory(prefix="fast-trainer-") as folder:
+        ranks = _Ranks(Path(folder), nproc, timeout, sys.stdout is sys.stderr)
+        # torch's own pickler would make the ranks share a model's tensors.
+        (ranks.folder / "work").write_bytes(_pickled(work))
+        store, processes = ranks.store(), list[Any]()
+        try:
+            with handling(signal.SIGTERM, lambda: [process.terminate() for process in processes]):
+                # Inherited, so that Ctrl-C prints no traceback from a rank that is still importing.
+                with handling(signal.SIGINT, None):
+                    processes += torch.multiprocessing.start_processes(_run, (ranks,), nproc, join=False).processes
+                verdict = _first_failure(processes, store)
+        finally:
+            _end(processes)
+        if verdict is not None:
+            raise verdict.as_error(with_cause=True)
+        return pickle.loads((ranks.folder / "result").read_bytes())
+
+
+def _pickled(work: Callable[[], Any]) -> bytes:
+    try:
+        return pickle.dumps(work)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"The model cannot be sent to other processes ({first_line(error)}); give it by name."
+        ) from error
+
+
+def _first_failure(processes: list[Any], store: Any) -> Verdict | None:
+    while True:
+        statuses = [process.exitcode for process in processes]
+        for rank, status in enumerate(statuses):
+            if status:
+                return read_verdict(store) or post_verdict(store, _unexplained(rank, status))
+        if None not in statuses:
+            return None
+        wait([process.sentinel for process, status in zip(processes, statuses, strict=True) if status is None])
+
+
+def _unexplained(rank: int, status: int) -> Verdict:
+    if status == -signal.SIGTERM:
+        return Verdict(128 + signal.SIGTERM, f"Rank {rank} was terminated")
+    if status > 0:
+        return Verdict(FAILED, f"Rank {rank} exited with status {status}")
+    hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
+    return Verdict(FAILED, f"Rank {rank} was killed by signal {-status} ({signal.strsignal(-status)}){hint}")
+
+
+def _end(processes: list[Any]) -> None:
+    deadline = time.monotonic() + _UNWIND_SECONDS
+    with handling(signal.SIGINT, None):
+        for process in processes:
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGINT)
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+            process.join()
+
+
+def _run(rank: int, ranks: _Ranks) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK, LOCAL_RANK=str(rank))
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // ranks.size)))
+    if ranks.prints_to_stderr:
+        os.dup2(2, 1)
+    parent: Any = multiprocessing.parent_process()
+    watch, status = Watch(ranks.store(), rank, ranks.size, ranks.timeout, quiet=True), 0
+    try:
+        # torch has the parent's death send this signal too.
+        signal.signal(signal.SIGINT, _interrupt_once)
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        if not parent.is_alive():
+            raise KeyboardInterrupt
+        with process_group(ranks.store(), rank, ranks.size, ranks.timeout, watch):
+            result = pickle.loads((ranks.folder / "work").read_bytes())()
+            if rank == 0:
+                (ranks.folder / "result").write_bytes(pickle.dumps(result))
+    except BaseException as error:
+        status = FAILED
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        watch.explain(error)
+    finally:
+        if not parent.is_alive():
+            shutil.rmtree(ranks.folder, ignore_errors=True)
+        if status:
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(status)  # A broken group's destructor can wait for ever.
+
+
+def _interrupt_once(number: int, frame: Any) -> None:
+    """The terminal, the parent and the watch may each send one."""
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    raise KeyboardInterrupt

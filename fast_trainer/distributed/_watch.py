@@ -1,0 +1,99 @@
+"""A thread beside each rank that ends it when another has failed, and finds out which one did."""
+
+import _thread
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+from fast_trainer.distributed._job import ALONE, Job
+from fast_trainer.distributed._verdict import (
+    FAILED,
+    Verdict,
+    blames_a_peer,
+    named,
+    own_verdict,
+    post_verdict,
+    read_verdict,
+)
+
+POLL_SECONDS = 0.1
+_ROLL_CALL_SECONDS = 2.0
+_UNWIND_SECONDS = 2.0
+
+
+class Watch:
+    """Only its thread touches the store, which hangs when the store's host does."""
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: float, quiet: bool) -> None:
+        self.job: Job = ALONE
+        self._store, self._rank, self._size, self._timeout, self._quiet = store, rank, size, timeout, quiet
+        self._error: BaseException | None = None
+        self._verdict: Verdict | None = None
+        self._has_answered = False
+        self._wanted = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="ft-watch", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._wanted.set()
+        self._thread.join(_ROLL_CALL_SECONDS + 1)
+
+    def explain(self, error: BaseException) -> Verdict:
+        """Tells the other ranks of an error on this one, and returns the job's verdict."""
+        self._error = error
+        self.stop()
+        if self._verdict is None and blames_a_peer(error):
+            return Verdict(FAILED, "Rank 0, or the launcher beside it, has ended or does not answer")
+        return self._verdict or own_verdict(self._rank, error)
+
+    @property
+    def has_verdict(self) -> bool:
+        return self._verdict is not None
+
+    def _watch(self) -> None:
+        try:
+            while self._verdict is None and not self._wanted.wait(POLL_SECONDS):
+                self._verdict = read_verdict(self._store)
+                self._answer_if_asked()
+            if self._verdict is None and self._error is not None:
+                self._verdict = post_verdict(self._store, self._judge(self._error))
+        except RuntimeError:
+            return  # The store's host is gone, which the next collective will show.
+        if self._verdict is not None and not self._wanted.is_set():
+            self._end_rank(self._verdict)
+
+    def _answer_if_asked(self) -> None:
+        if not self._has_answered and self._store.check(["roll-call"]):
+            self._store.set(f"meetings/{self._rank}", str(self.job.meetings))
+            self._has_answered = True
+
+    def _judge(self, error: BaseException) -> Verdict:
+        if not blames_a_peer(error):
+            return own_verdict(self._rank, error)
+        self._store.set("roll-call", "1")
+        self._answer_if_asked()
+        keys, deadline = [f"meetings/{rank}" for rank in range(self._size)], time.monotonic() + _ROLL_CALL_SECONDS
+        # The full time is given even when all have answered: a rank may be unwinding towards its own verdict.
+        while time.monotonic() < deadline:
+            if (verdict := read_verdict(self._store)) is not None:
+                return verdict
+            time.sleep(POLL_SECONDS)
+        if silent := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:
+            return Verdict(FAILED, f"{named(silent)} did not answer: killed, stopped, never started or cut off")
+        meetings = [int(self._store.get(key)) for key in keys]
+        behind = [rank for rank, count in enumerate(meetings) if count == min(meetings)]
+        if self._rank in behind:
+            return own_verdict(self._rank, error)
+        return Verdict(
+            FAILED, f"{named(behind)} kept the others waiting for {self._timeout:g} s; if it is slow, raise --timeout"
+        )
+
+    def _end_rank(self, verdict: Verdict) -> None:
+        """Unwinding removes unfinished files, but a rank inside a collective cannot be interrupted."""
+        _thread.interrupt_main()
+        if not self._wanted.wait(_UNWIND_SECONDS):
+            if not self._quiet and verdict.status < 128:
+                print(f"fast-trainer: error: {verdict.as_error(with_cause=False)}", file=sys.stderr, flush=True)
+            os._exit(verdict.status)

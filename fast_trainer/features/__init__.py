@@ -1,0 +1,1 @@
+"""Where feature rows come from: the device, the host, the cache or their owner."""

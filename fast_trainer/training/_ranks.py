@@ -1,0 +1,40 @@
+"""The checks before several ranks start work."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.core._options import flag_name
+from fast_trainer.data._dataset import Dataset
+from fast_trainer.distributed._job import Job
+from fast_trainer.loading._device import usable_device
+from fast_trainer.training._config import FREE_BY_RANK
+
+
+def check_launch(dataset: Dataset, nproc: int, device: str) -> None:
+    """What can be refused before any process starts."""
+    for rank in range(nproc):
+        dataset._contents.open_parts(rank, nproc)
+    if usable_device(device).type != "cuda":
+        return
+    if ":" in device:
+        raise InputError(f"With --nproc, each rank takes its own GPU, not {device}; set CUDA_VISIBLE_DEVICES instead.")
+    if nproc > torch.cuda.device_count():
+        raise InputError(
+            f"--nproc is {nproc}, but torch sees {torch.cuda.device_count()} GPUs; lower it, or pass --device cpu."
+        )
+
+
+def check_alike(job: Job, dataset: Dataset, config: Any) -> None:
+    if job.size > 1:
+        job.agree({"their dataset's fingerprint": dataset._fingerprint}, "give all of them copies of one dataset")
+        options = {name: value for name, value in dataclasses.asdict(config).items() if name not in FREE_BY_RANK}
+        # A file may lie elsewhere on another machine.
+        facts = {
+            flag_name(name): Path(value).name if isinstance(value, str) else value for name, value in options.items()
+        }
+        job.agree(facts, "start all of them with the same options")
+    dataset._contents.open_parts(job.rank, job.size)
