@@ -9,7 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "common/memory.h"
-#include "features/table.h"
+#include "features/first_hop.h"
 #include "sampling/graph.h"
 
 namespace nb = nanobind;
@@ -22,6 +22,7 @@ using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using AnyVector = nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Ids = Vector<const int64_t>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 template <class Array>
 void check_aligned(const Array& array) {
@@ -75,6 +76,25 @@ struct HeldTable {
   Table view;
 };
 
+struct HeldFirstHop {
+  using Floats = std::optional<Vector<const float>>;
+
+  HeldFirstHop(HeldGraph held_graph, Floats edge_array, Floats source_array, bool mean, Widening stored)
+      : graph(held_graph), edge_weights(edge_array), source_scale(source_array) {
+    const auto checked = [](const Floats& array, int64_t length) -> const float* {
+      if (array && std::ssize(span_of(*array)) != length) reject("A first hop's weights do not fit the graph.");
+      return array ? array->data() : nullptr;
+    };
+    view = {{checked(edge_weights, graph.view.num_edges), checked(source_scale, graph.view.num_nodes)}, mean, stored};
+  }
+  HeldGraph graph;
+  Floats edge_weights, source_scale;
+  FirstHop view;
+  SamplePools scratch{1, 1};
+};
+
+void bind_device(nb::module_& m);
 void bind_features(nb::module_& m);
+void bind_layers(nb::module_& m);
 
 }  // namespace ft

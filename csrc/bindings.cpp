@@ -16,19 +16,23 @@ nb::object bytes_or_none(const std::optional<Buffer>& buffer) {
   return to_numpy<uint8_t>(*buffer).cast();
 }
 
-std::optional<Table> view_of(const std::optional<HeldTable>& table) {
-  return table ? std::optional(table->view) : std::nullopt;
+template <class Held>
+std::optional<decltype(Held::view)> view_of(const std::optional<Held>& held) {
+  return held ? std::optional(held->view) : std::nullopt;
 }
 
 struct HeldMaker {
   HeldMaker(HeldGraph held_graph, std::optional<HeldTable> held_features, std::optional<HeldTable> held_labels,
-            bool mark_seeds, size_t num_hops, size_t max_idle_buffers)
+            bool mark_seeds, size_t num_hops, size_t max_idle_buffers, std::optional<HeldFirstHop> held_hop)
       : graph(held_graph),
         features(held_features),
         labels(held_labels),
-        maker(graph.view, {view_of(features), view_of(labels), mark_seeds}, num_hops, max_idle_buffers) {}
+        first_hop(held_hop),
+        maker(graph.view, {view_of(features), view_of(labels), mark_seeds, view_of(first_hop)}, num_hops,
+              max_idle_buffers) {}
   HeldGraph graph;
   std::optional<HeldTable> features, labels;
+  std::optional<HeldFirstHop> first_hop;
   BatchMaker maker;
 };
 
@@ -85,6 +89,7 @@ std::vector<std::shared_ptr<Allocation>> pinnable_allocations(const PreparedBatc
     if (buffer && (*buffer->loan)->owns_pages()) found.push_back(*buffer->loan);
   };
   add(batch.features);
+  add(batch.aggregate);
   add(batch.labels);
   add(batch.sample.nodes);
   for (const SampledHop& hop : batch.sample.hops) {
@@ -114,7 +119,7 @@ void bind_sampling(nb::module_& m) {
       },
       "values"_a.noconvert(), "key"_a);
 
-  nb::class_<Hop>(m, "Hop").def(nb::init<int64_t, bool, uint64_t>(), "fanout"_a, "replace"_a, "key"_a);
+  nb::class_<Hop>(m, "Hop").def(nb::init<int64_t, bool, uint64_t, bool>(), "fanout"_a, "replace"_a, "key"_a, "labor"_a);
 
   nb::class_<HeldGraph>(m, "Graph")
       .def(nb::init<Ids, AnyVector>(), "indptr"_a.noconvert(), "indices"_a.noconvert())
@@ -156,6 +161,11 @@ void bind_batches(nb::module_& m) {
              return hops;
            })
       .def("features", [](const PreparedBatch& batch) { return bytes_or_none(batch.features); })
+      .def("aggregate", [](const PreparedBatch& batch) { return bytes_or_none(batch.aggregate); })
+      .def("weights",
+           [](const PreparedBatch& batch) {
+             return bytes_or_none(batch.sample.hops.at(batch.sample.hops.size() - 1).weights);
+           })
       .def("labels", [](const PreparedBatch& batch) { return bytes_or_none(batch.labels); })
       .def("allocations", &pinnable_allocations)
       .def_ro("sample_seconds", &PreparedBatch::sample_seconds)
@@ -166,8 +176,10 @@ void bind_loading(nb::module_& m) {
   nb::class_<HeldRecording>(m, "Recording").def(nb::init<>());
 
   nb::class_<HeldMaker>(m, "BatchMaker")
-      .def(nb::init<HeldGraph, std::optional<HeldTable>, std::optional<HeldTable>, bool, size_t, size_t>(), "graph"_a,
-           "features"_a.none(), "labels"_a.none(), "mark_seeds"_a, "num_hops"_a, "max_idle_buffers"_a);
+      .def(nb::init<HeldGraph, std::optional<HeldTable>, std::optional<HeldTable>, bool, size_t, size_t,
+                    std::optional<HeldFirstHop>>(),
+           "graph"_a, "features"_a.none(), "labels"_a.none(), "mark_seeds"_a, "num_hops"_a, "max_idle_buffers"_a,
+           "first_hop"_a.none());
 
   nb::class_<HeldQueue>(m, "BatchQueue")
       .def(nb::init<std::shared_ptr<HeldMaker>, size_t, size_t>(), "maker"_a, "num_threads"_a, "capacity"_a)
@@ -220,11 +232,17 @@ NB_MODULE(_native, m) {
   // A batch that a script still holds at exit is no leak.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(ft::translate_bad_input);
-  m.def("use_avx2", &ft::use_avx2);
-  m.def("force_portable", &ft::force_portable, "forced"_a);
+  nb::enum_<ft::Instructions>(m, "Instructions")
+      .value("portable", ft::Instructions::kPortable)
+      .value("avx2", ft::Instructions::kAvx2)
+      .value("avx512", ft::Instructions::kAvx512);
+  m.def("instructions", &ft::instructions);
+  m.def("limit_instructions", &ft::limit_instructions, "most"_a);
   ft::bind_sampling(m);
   ft::bind_batches(m);
   ft::bind_features(m);
   ft::bind_loading(m);
+  ft::bind_layers(m);
+  ft::bind_device(m);
   ft::bind_ids(m);
 }

@@ -6,8 +6,6 @@
 namespace ft {
 namespace {
 
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
 template <std::vector<int64_t> FetchPlan::* member>
 nb::ndarray<nb::numpy, int64_t> view_of(FetchPlan& plan) {
   std::vector<int64_t>& values = plan.*member;
@@ -37,11 +35,43 @@ void bind_gathers(nb::module_& m) {
           "table"_a, "rows"_a.noconvert(), "num_marked"_a = nb::none(), Unlocked());
 }
 
+void bind_first_hop(nb::module_& m) {
+  using Floats = HeldFirstHop::Floats;
+  nb::class_<HeldFirstHop>(m, "FirstHop")
+      .def(nb::init<HeldGraph, Floats, Floats, bool, Widening>(), "graph"_a, "edge_weights"_a.noconvert().none(),
+           "source_scale"_a.noconvert().none(), "mean"_a, "stored"_a)
+      .def(
+          "reduce",
+          [](const HeldFirstHop& hop, BufferPool& pool, const HeldTable& table, const Ids& indptr, const Ids& rows,
+             const Floats& weights) {
+            return hop.view.reduce(table.view, span_of(indptr), span_of(rows),
+                                   weights ? span_of(*weights) : std::span<const float>(), pool, StopFlag());
+          },
+          "pool"_a, "table"_a, "indptr"_a.noconvert(), "rows"_a.noconvert(), "weights"_a.noconvert().none(), Unlocked())
+      .def(
+          "partial_sums",
+          [](HeldFirstHop& first, BufferPool& pool, const HeldTable& own, int64_t first_own, const Ids& nodes,
+             Hop hop) {
+            return first.view.partial_sums(first.graph.view, own.view, first_own, span_of(nodes), hop, first.scratch,
+                                           pool);
+          },
+          "pool"_a, "own"_a, "first_own"_a, "nodes"_a.noconvert(), "hop"_a, Unlocked())
+      .def(
+          "add_partial_sums",
+          [](const HeldFirstHop& hop, const Buffer& reduced, const Ids& indptr, const Ids& positions,
+             const Vector<const float>& sums) {
+            hop.view.add_partial_sums(reduced.span<float>(), span_of(indptr), span_of(positions), span_of(sums));
+          },
+          "reduced"_a, "indptr"_a.noconvert(), "positions"_a.noconvert(), "sums"_a.noconvert(), Unlocked());
+}
+
 void bind_caches(nb::module_& m) {
   nb::class_<FetchPlan>(m, "FetchPlan")
       .def("rows", [](const FetchPlan& plan) { return to_numpy<int64_t>(plan.rows); })
       .def("requests", &view_of<&FetchPlan::requests>)
       .def("counts", &view_of<&FetchPlan::counts>)
+      .def("summed", &view_of<&FetchPlan::summed>)
+      .def("sum_counts", &view_of<&FetchPlan::sum_counts>)
       .def("kept", &view_of<&FetchPlan::kept>)
       .def("slots", &view_of<&FetchPlan::slots>)
       .def_ro("num_local", &FetchPlan::num_local)
@@ -55,8 +85,11 @@ void bind_caches(nb::module_& m) {
           },
           "owners"_a.noconvert(), "rank"_a, "held"_a.noconvert())
       .def(
-          "plan", [](RowCache& cache, const Ids& nodes) { return cache.plan(span_of(nodes)); }, "nodes"_a.noconvert(),
-          Unlocked());
+          "plan",
+          [](RowCache& cache, const Ids& nodes, const std::optional<Ids>& indptr, double sum_cost) {
+            return cache.plan({span_of(nodes), indptr ? span_of(*indptr) : std::span<const int64_t>(), sum_cost});
+          },
+          "nodes"_a.noconvert(), "indptr"_a.noconvert() = nb::none(), "sum_cost"_a = 1.0, Unlocked());
 
   nb::class_<LookaheadCache, RowCache>(m, "LookaheadCache")
       .def(
@@ -77,6 +110,7 @@ void bind_caches(nb::module_& m) {
 
 void bind_features(nb::module_& m) {
   bind_gathers(m);
+  bind_first_hop(m);
   bind_caches(m);
 }
 

@@ -74,7 +74,8 @@ def short_epoch(path, options, steps):
         facts["link_bytes"] = link_bytes() - before
         facts["gradient_bytes"] = 2 * steps * sum(p.nbytes for p in loop._trial.learner.parameters())
 
-    config = ft.TrainConfig(hidden=256, batch_size=1024, epochs=1, threads=1, device="cpu", progress=False, **options)
+    options = {"hidden": 256, "batch_size": 1024, "fuse": "off"} | options
+    config = ft.TrainConfig(epochs=1, threads=1, device="cpu", progress=False, **options)
     with (
         tempfile.TemporaryDirectory() as run,
         mock.patch.object(Loop, "_train_epoch", counted),

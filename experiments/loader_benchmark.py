@@ -1,47 +1,18 @@
 """Times this loader against DGL's and PyG's, taking turns in one run. See docs/performance.md."""
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from contender import TUNED_ALLOCATOR, Contender
 
 import fast_trainer as ft
 
-PEER_ENVIRONMENT = {
-    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.hugetlb=1",
-    "DGLBACKEND": "pytorch",
-    "OMP_NUM_THREADS": "1",
-}
-ONE_THREAD, TWO_THREADS = "fast-trainer", "fast-trainer, 2 threads"
-
-
-class Contender:
-    def __init__(self, stack: ExitStack, python: str, setup: dict[str, Any]) -> None:
-        environment = os.environ | ({} if setup["kind"] == "ours" else PEER_ENVIRONMENT)
-        command = [python, str(Path(__file__).with_name("loader_worker.py"))]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._process = stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
-        self._send(setup)
-        for features in (False, True):
-            self.run_round(features)
-
-    def run_round(self, features: bool) -> dict[str, float]:
-        self._send({"features": features})
-        assert self._process.stdout is not None
-        answer = self._process.stdout.readline()
-        if not answer:
-            raise SystemExit(f"{self._process.args} failed; its error is above.")
-        return json.loads(answer)
-
-    def _send(self, message: dict[str, Any]) -> None:
-        print(json.dumps(message), file=self._process.stdin, flush=True)
+PEER_ENVIRONMENT = TUNED_ALLOCATOR | {"OMP_NUM_THREADS": "1"}
+ONE_THREAD, TWO_THREADS, FUSED = "fast-trainer", "fast-trainer, 2 threads", "fast-trainer, fused"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -68,6 +39,7 @@ def measure(arguments: argparse.Namespace) -> dict[tuple[str, bool], list[dict[s
     entries = {
         ONE_THREAD: (sys.executable, "ours", {"threads": 1}),
         TWO_THREADS: (sys.executable, "ours", {"threads": 2}),
+        FUSED: (sys.executable, "ours", {"threads": 1, "fuse": "mean"}),
         "DGL, int64 ids": (arguments.dgl, "dgl", {"id_type": "int64"}),
         "DGL, int32 ids": (arguments.dgl, "dgl", {"id_type": "int32"}),
         "PyG with pyg-lib": (arguments.pyg, "pyg", {}),
@@ -75,15 +47,22 @@ def measure(arguments: argparse.Namespace) -> dict[tuple[str, bool], list[dict[s
     results: dict[tuple[str, bool], list[dict[str, float]]] = {}
     with ExitStack() as stack:
         contenders = {
-            name: Contender(stack, python, shared | {"kind": kind, "options": options})
+            name: Contender(
+                stack,
+                python,
+                "loader_worker.py",
+                {} if kind == "ours" else PEER_ENVIRONMENT,
+                shared | {"kind": kind, "options": options},
+            )
             for name, (python, kind, options) in entries.items()
             if python
         }
-        for _ in range(arguments.rounds):
+        for _ in range(1 + arguments.rounds):
             for features in (False, True):
                 for name, contender in contenders.items():
-                    results.setdefault((name, features), []).append(contender.run_round(features))
-    return results
+                    if features or name != FUSED:
+                        results.setdefault((name, features), []).append(contender.run_round(features=features))
+    return {key: rounds[1:] for key, rounds in results.items()}
 
 
 def report(results: dict[tuple[str, bool], list[dict[str, float]]]) -> None:
@@ -97,6 +76,8 @@ def report(results: dict[tuple[str, bool], list[dict[str, float]]]) -> None:
                 spread = f"({min(times):.1f}-{max(times):.1f})"
                 print(f"{name:<26} {medians[name]:6.1f} {spread:<14} {np.mean(nodes):8.0f} {np.mean(edges):8.0f}")
         one, two = medians.pop(ONE_THREAD), medians.pop(TWO_THREADS)
+        if (fused := medians.pop(FUSED, None)) and medians:
+            print(f"Fused, one thread is {min(medians.values()) / fused:.2f}x as fast as the fastest peer.")
         if medians:
             print(f"One thread is {min(medians.values()) / one:.2f}x as fast as the fastest peer.")
         print(f"Two threads are {one / two:.2f}x as fast as one.")

@@ -1,19 +1,16 @@
 """One contender of loader_benchmark.py, in its own environment.
 
-Reads a JSON request a line and answers each with one timed round. Peers get the
-arrays copied into their own memory, which the tuned allocator puts on huge pages.
+Peers get the arrays copied into their own memory, which the tuned allocator puts on huge pages.
 """
 
-import json
-import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from contender import serve
 
 Counts = tuple[int, int]
 """A batch's nodes and edges."""
@@ -29,13 +26,12 @@ class PeerData:
         )
         self._rows = torch.empty_like(self.x)
 
-    def gather(self, nodes: torch.Tensor, seeds: torch.Tensor) -> None:
+    def gather(self, nodes: torch.Tensor, seeds: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Into a reused buffer, which is faster than the peers' own loaders do it."""
-        torch.index_select(self.x, 0, nodes, out=self._rows[: len(nodes)])
-        self.y.index_select(0, seeds)
+        return torch.index_select(self.x, 0, nodes, out=self._rows[: len(nodes)]), self.y.index_select(0, seeds)
 
 
-def ours(folder: Path, fanouts: list[int], batch_size: int, threads: int) -> Round:
+def ours(folder: Path, fanouts: list[int], batch_size: int, threads: int, fuse: str | None = None) -> Round:
     import fast_trainer as ft
 
     dataset = ft.Dataset.open(folder)
@@ -43,9 +39,11 @@ def ours(folder: Path, fanouts: list[int], batch_size: int, threads: int) -> Rou
 
     def run(seeds: torch.Tensor, features: bool) -> Iterator[Counts]:
         if features not in loaders:
-            loaders[features] = ft.Loader(dataset, seeds, fanouts, batch_size, num_threads=threads, features=features)
+            loaders[features] = ft.Loader(
+                dataset, seeds, fanouts, batch_size, num_threads=threads, features=features, fuse=fuse
+            )
         for batch in loaders[features]:
-            yield len(batch.n_id), sum(len(block.indices) for block in batch.blocks)
+            yield len(batch.n_id), sum(int(block.indptr[-1]) for block in batch.blocks)
 
     return run
 
@@ -87,22 +85,21 @@ def pyg_sampler(folder: Path, fanouts: list[int], batch_size: int) -> Round:
     return run
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
-    answers, sys.stdout = sys.stdout, sys.stderr
+def prepare(kind: str, dataset: str, seeds: list[int], options: dict[str, Any], **sampling: Any) -> Any:
     torch.set_num_threads(1)
-    setup: dict[str, Any] = json.loads(input())
-    make: Any = {"ours": ours, "dgl": dgl_sampler, "pyg": pyg_sampler}[setup["kind"]]
-    run = make(Path(setup["dataset"]), setup["fanouts"], setup["batch_size"], **setup["options"])
-    seeds = torch.tensor(setup["seeds"])
-    for line in sys.stdin:
-        order = seeds[torch.randperm(len(seeds))]
+    make: Any = {"ours": ours, "dgl": dgl_sampler, "pyg": pyg_sampler}[kind]
+    run, all_seeds = make(Path(dataset), **sampling, **options), torch.tensor(seeds)
+
+    def run_round(features: bool) -> dict[str, float]:
+        order = all_seeds[torch.randperm(len(all_seeds))]
         started = time.perf_counter()
-        counts = list(run(order, json.loads(line)["features"]))
+        counts = list(run(order, features))
         milliseconds = (time.perf_counter() - started) * 1000 / len(counts)
         nodes, edges = np.mean(counts, axis=0).tolist()
-        print(json.dumps({"ms": milliseconds, "nodes": nodes, "edges": edges}), file=answers, flush=True)
+        return {"ms": milliseconds, "nodes": nodes, "edges": edges}
+
+    return run_round
 
 
 if __name__ == "__main__":
-    main()
+    serve(prepare)

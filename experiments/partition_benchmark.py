@@ -75,7 +75,7 @@ def main():
     dataset = ft.Dataset.open(arguments.out)
 
     def simulated(cache, epochs):
-        config = SimulateConfig(cache=[cache], epochs=epochs, threads=1, progress=False)
+        config = SimulateConfig(cache=[cache], epochs=epochs, fuse="off", threads=1, progress=False)
         return lambda: simulate(dataset, config)
 
     jobs = {"sampling": lambda: sample_epoch(dataset)}

@@ -48,11 +48,15 @@ def tiny(tmp_path_factory):
     return path
 
 
-@pytest.fixture(params=["vector", "portable"], scope="module")
-def both_instruction_sets(request):
-    _native.force_portable(request.param == "portable")
-    yield
-    _native.force_portable(False)
+@pytest.fixture(params=list(_native.Instructions), ids=lambda chosen: chosen.name, scope="module")
+def each_instruction_set(request):
+    _native.limit_instructions(request.param)
+    try:
+        if _native.instructions() != request.param:
+            pytest.skip(f"this CPU lacks {request.param.name}")
+        yield
+    finally:
+        _native.limit_instructions(_native.Instructions.avx512)
 
 
 @pytest.fixture(scope="session")

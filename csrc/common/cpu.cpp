@@ -1,5 +1,6 @@
 #include "common/cpu.h"
 
+#include <algorithm>
 #include <atomic>
 
 #if FT_X86
@@ -9,26 +10,32 @@
 namespace ft {
 namespace {
 
-std::atomic<bool> portable_forced{false};
+std::atomic<Instructions> limit{Instructions::kAvx512};
 
-bool detect_avx2() {
+Instructions detect() {
 #if FT_X86
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
-         __builtin_cpu_supports("popcnt");
-#else
-  return false;
+  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi") &&
+      __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("popcnt")) {
+#ifdef FT_EMULATE_AVX512
+    return Instructions::kAvx512;
 #endif
+    const bool wide =
+        __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return wide ? Instructions::kAvx512 : Instructions::kAvx2;
+  }
+#endif
+  return Instructions::kPortable;
 }
 
 }  // namespace
 
-bool use_avx2() {
-  static const bool supported = detect_avx2();
-  return supported && !portable_forced.load(std::memory_order_relaxed);
+Instructions instructions() {
+  static const Instructions best = detect();
+  return std::min(best, limit.load(std::memory_order_relaxed));
 }
 
-void force_portable(bool forced) { portable_forced = forced; }
+void limit_instructions(Instructions most) { limit = most; }
 
 }  // namespace ft

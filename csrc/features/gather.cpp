@@ -1,7 +1,6 @@
 #include "features/gather.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 
 #include "common/cpu.h"
@@ -16,15 +15,6 @@ namespace {
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kBytesAhead = 2048;
 constexpr int64_t kRowsLocatedTogether = 256;
-
-float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
-
-float from_float16(uint16_t bits) {
-  const uint32_t sign = uint32_t{bits & 0x8000u} << 16, magnitude = bits & 0x7FFFu;
-  if (magnitude >= 0x7C00u) return std::bit_cast<float>(sign | 0x7F800000u | (magnitude << 13));
-  if (magnitude >= 0x0400u) return std::bit_cast<float>(sign | ((magnitude << 13) + (112u << 23)));
-  return std::bit_cast<float>(sign | std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f));
-}
 
 void copy_row(const std::byte* from, std::byte* to, int64_t bytes) { std::memcpy(to, from, bytes); }
 
@@ -84,6 +74,17 @@ void gather_with(const Table& table, std::span<const int64_t> rows, std::byte* o
 }
 
 }  // namespace
+
+void widen_one(const Table& table, const std::byte* row, float* out) {
+  const bool is_half = table.widening == Widening::kFloat16;
+  auto* widen = is_half ? widen_row<from_float16> : widen_row<from_bfloat16>;
+#if FT_X86
+  if (use_avx2() && table.row_bytes >= 32) {
+    widen = is_half ? widen_row_avx2<Widening::kFloat16> : widen_row_avx2<Widening::kBfloat16>;
+  }
+#endif
+  widen(row, reinterpret_cast<std::byte*>(out), table.row_bytes);
+}
 
 void gather(const Table& table, std::span<const int64_t> rows, std::byte* out, int64_t out_stride,
             const StopFlag& stop) {

@@ -11,6 +11,9 @@
 
 namespace ft {
 
+// Requires a table of 16-bit values.
+void widen_one(const Table& table, const std::byte* row, float* out);
+
 // Writes row rows[i] of the table at out + i * out_stride.
 // Requires out_stride >= table.output_row_bytes(). Throws BadInput for a row
 // that the table lacks.

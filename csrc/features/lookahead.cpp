@@ -65,10 +65,12 @@ void LookaheadCache::announce(std::span<const int64_t> nodes) {
   }
 }
 
-FetchPlan LookaheadCache::plan(std::span<const int64_t> nodes) {
-  if (window_.empty() || window_.front().num_nodes != nodes.size()) reject("This batch was not announced next.");
-  FetchPlan plan = locate(nodes);
-  const Coming now = std::move(window_.front());
+FetchPlan LookaheadCache::plan(const Reads& reads) {
+  if (window_.empty() || window_.front().num_nodes != reads.nodes.size()) reject("This batch was not announced next.");
+  FetchPlan plan = locate(reads);
+  Coming now = std::move(window_.front());
+  // Rows that were left to their owners never arrive.
+  if (!plan.summed.empty()) std::erase_if(now.uses, [&](Use use) { return slot_of_[ranking_[use.place]] == kAbsent; });
   window_.pop_front();
   ++first_step_;
   for (const Use& use : now.uses) {

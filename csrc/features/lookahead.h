@@ -16,7 +16,7 @@ class LookaheadCache : public RowCache {
 
   void announce(std::span<const int64_t> nodes);
   // Requires the nodes of the oldest announced batch.
-  FetchPlan plan(std::span<const int64_t> nodes) override;
+  FetchPlan plan(const Reads& reads) override;
   // Forgets the announced batches, and empties the slots whose rows never arrived.
   void restart(std::span<const int64_t> unfilled_slots);
 

@@ -39,7 +39,12 @@ void RowCache::check_nodes(std::span<const int64_t> nodes) const {
   }
 }
 
-FetchPlan RowCache::locate(std::span<const int64_t> nodes) {
+FetchPlan RowCache::locate(const Reads& reads) {
+  const auto [nodes, indptr, _] = reads;
+  if (!indptr.empty() && (indptr[0] != 0 || !std::ranges::is_sorted(indptr) ||
+                          indptr.back() != std::ssize(nodes) - std::ssize(indptr) + 1)) {
+    reject("A fused hop's offsets do not fit its nodes.");
+  }
   check_nodes(nodes);
   FetchPlan plan;
   plan.rows = row_pool_.acquire(nodes.size_bytes());
@@ -58,42 +63,94 @@ FetchPlan RowCache::locate(std::span<const int64_t> nodes) {
     int32_t& slot = slot_of_[nodes[i]];
     rows[i] = num_own_ + slot;
     if (slot >= 0) continue;
+    rows[i] = 0;
     missed_.push_back(i);
     if (slot == kAbsent) {
-      slot = requested(0);
+      slot = requested(plan.requests.size());
       plan.requests.push_back(nodes[i]);
     }
   }
-  group_by_owner(plan);
-  for (const int64_t i : missed_) rows[i] = num_own_ + capacity_ + requested(slot_of_[nodes[i]]);
   plan.num_local = nodes.size() - num_remote;
   plan.num_cached = num_remote - missed_.size();
+  plan.sum_counts.assign(owners_.size() - 1, 0);
+  if (!indptr.empty()) {
+    choose_sums(reads, plan);
+    leave_to_owners(reads, plan);
+  }
+  group_by_owner(plan);
+  for (const int64_t i : missed_) {
+    if (rows[i] >= 0) rows[i] = num_own_ + capacity_ + requested(slot_of_[nodes[i]]);
+  }
   return plan;
+}
+
+int32_t RowCache::owner_of(int64_t node, int32_t guess) const {
+  if (node >= owners_[guess] && node < owners_[guess + 1]) return guess;
+  return std::ranges::upper_bound(owners_, node) - owners_.begin() - 1;
+}
+
+void RowCache::choose_sums(const Reads& reads, FetchPlan& plan) {
+  const auto [nodes, indptr, sum_cost] = reads;
+  const int64_t num_destinations = std::ssize(indptr) - 1;
+  sums_.start(plan.requests.size());
+  auto next = missed_.begin();
+  for (; next != missed_.end() && *next < num_destinations; ++next) sums_.pin(requested(slot_of_[nodes[*next]]));
+  std::vector<std::pair<int32_t, uint32_t>> edges;
+  for (int64_t d = 0; next != missed_.end(); ++d) {
+    edges.clear();
+    for (; next != missed_.end() && *next < num_destinations + indptr[d + 1]; ++next) {
+      edges.emplace_back(owner_of(nodes[*next], 0), requested(slot_of_[nodes[*next]]));
+    }
+    if (edges.size() > 1) std::ranges::sort(edges);
+    for (const auto& [owner, request] : edges) sums_.add_edge(d, owner, request);
+  }
+  sums_.choose(sum_cost);
+}
+
+// An owner sums all of a destination's sources that it has, also those that are cached here.
+void RowCache::leave_to_owners(const Reads& reads, FetchPlan& plan) {
+  const int64_t num_destinations = std::ssize(reads.indptr) - 1;
+  for (const SumChoice::Pair& pair : sums_.pairs()) plan.sum_counts[pair.owner] += pair.summed;
+  std::vector<int64_t> next(plan.sum_counts.size());
+  std::exclusive_scan(plan.sum_counts.begin(), plan.sum_counts.end(), next.begin(), int64_t{0});
+  plan.summed.resize(next.back() + plan.sum_counts.back());
+  int64_t* const rows = plan.rows.as<int64_t>() + num_destinations;
+  for (const SumChoice::Pair& pair : sums_.pairs()) {
+    if (!pair.summed) continue;
+    plan.summed[next[pair.owner]++] = pair.destination;
+    for (int64_t e = reads.indptr[pair.destination]; e < reads.indptr[pair.destination + 1]; ++e) {
+      const int64_t source = reads.nodes[num_destinations + e];
+      if (source >= owners_[pair.owner] && source < owners_[pair.owner + 1]) rows[e] = -1;
+    }
+  }
+  size_t num_needed = 0;
+  for (size_t request = 0; request < plan.requests.size(); ++request) {
+    if (sums_.is_needed(request)) {
+      plan.requests[num_needed++] = plan.requests[request];
+    } else {
+      slot_of_[plan.requests[request]] = kAbsent;
+    }
+  }
+  plan.requests.resize(num_needed);
 }
 
 // A batch lists its nodes in ascending runs, so the owner seldom changes from one to the next.
 void RowCache::group_by_owner(FetchPlan& plan) {
-  size_t owner = 0;
-  const auto owner_of = [&](int64_t node) {
-    if (node < owners_[owner] || node >= owners_[owner + 1]) {
-      owner = std::ranges::upper_bound(owners_, node) - owners_.begin() - 1;
-    }
-    return owner;
-  };
+  int32_t owner = 0;
   plan.counts.assign(owners_.size() - 1, 0);
-  for (const int64_t node : plan.requests) ++plan.counts[owner_of(node)];
+  for (const int64_t node : plan.requests) ++plan.counts[owner = owner_of(node, owner)];
   std::vector<int64_t> next(plan.counts.size()), grouped(plan.requests.size());
   std::exclusive_scan(plan.counts.begin(), plan.counts.end(), next.begin(), int64_t{0});
   for (const int64_t node : plan.requests) {
-    const int64_t index = next[owner_of(node)]++;
+    const int64_t index = next[owner = owner_of(node, owner)]++;
     grouped[index] = node;
     slot_of_[node] = requested(index);
   }
   plan.requests = std::move(grouped);
 }
 
-FetchPlan RowCache::plan(std::span<const int64_t> nodes) {
-  FetchPlan plan = locate(nodes);
+FetchPlan RowCache::plan(const Reads& reads) {
+  FetchPlan plan = locate(reads);
   for (const int64_t node : plan.requests) slot_of_[node] = kAbsent;
   return plan;
 }

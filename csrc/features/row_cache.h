@@ -7,14 +7,25 @@
 #include <vector>
 
 #include "common/memory.h"
+#include "features/sum_choice.h"
 
 namespace ft {
 
+struct Reads {
+  std::span<const int64_t> nodes;  // may repeat
+  // Only for a fused first hop, whose nodes are its destinations and then each edge's source.
+  std::span<const int64_t> indptr = {};
+  double sum_cost = 1;  // a partial sum's bytes over a row's
+};
+
 struct FetchPlan {
-  // int64, one for each node: its row in the table [own rows | cache slots | requested rows].
+  // int64, one for each node: its row in the table [own rows | cache slots | requested rows],
+  // or -1 where a partial sum holds it.
   Buffer rows;
   std::vector<int64_t> requests;  // distinct nodes, grouped by owner
   std::vector<int64_t> counts;    // requests to each owner
+  // The destinations' positions, grouped by owner, for which an owner sums all its sources.
+  std::vector<int64_t> summed, sum_counts;
   // Once the batch is gathered, requested row kept[i] goes into slots[i].
   std::vector<int64_t> kept, slots;
   int64_t num_local = 0, num_cached = 0;
@@ -27,8 +38,7 @@ class RowCache {
   RowCache(std::span<const int64_t> owners, int64_t rank, std::span<const int64_t> held);
   virtual ~RowCache() = default;
 
-  // `nodes` may repeat.
-  virtual FetchPlan plan(std::span<const int64_t> nodes);
+  virtual FetchPlan plan(const Reads& reads);
 
  protected:
   static constexpr int32_t kAbsent = -1;
@@ -38,7 +48,7 @@ class RowCache {
   bool is_own(int64_t node) const { return static_cast<uint64_t>(node - first_own_) < static_cast<uint64_t>(num_own_); }
   void check_nodes(std::span<const int64_t> nodes) const;
   // Leaves the requests marked in slot_of_.
-  FetchPlan locate(std::span<const int64_t> nodes);
+  FetchPlan locate(const Reads& reads);
 
   std::vector<int64_t> owners_;
   int64_t first_own_, num_own_, capacity_;
@@ -46,10 +56,14 @@ class RowCache {
   int32_t* slot_of_;
 
  private:
+  int32_t owner_of(int64_t node, int32_t guess) const;
+  void choose_sums(const Reads& reads, FetchPlan& plan);
+  void leave_to_owners(const Reads& reads, FetchPlan& plan);
   void group_by_owner(FetchPlan& plan);
 
   BufferPool row_pool_{8};
   std::vector<int64_t> remote_, missed_;
+  SumChoice sums_;
 };
 
 }  // namespace ft

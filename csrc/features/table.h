@@ -5,11 +5,9 @@
 #include <vector>
 
 #include "common/errors.h"
+#include "features/widening.h"
 
 namespace ft {
-
-// How stored values become output values.
-enum class Widening { kNone, kFloat16, kBfloat16 };
 
 // Runs of rows, borrowed from the caller and numbered one after the other.
 class Table {
@@ -23,6 +21,7 @@ class Table {
     return *this;
   }
 
+  int64_t num_rows() const { return num_rows_; }
   int64_t output_row_bytes() const { return widening == Widening::kNone ? row_bytes : 2 * row_bytes; }
 
   // The search has no branch to mispredict where rows alternate between runs.

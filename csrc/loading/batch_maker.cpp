@@ -9,6 +9,7 @@ BatchMaker::BatchMaker(const Graph& graph, const BatchTables& tables, size_t num
       tables_(tables),
       sample_pools_(num_hops, max_idle_buffers),
       feature_pool_(max_idle_buffers),
+      aggregate_pool_(max_idle_buffers),
       label_pool_(max_idle_buffers) {}
 
 // A sampler that throws is dropped, together with its half-made state.
@@ -19,7 +20,8 @@ Sample BatchMaker::sample(const Job& job, const StopFlag& stop) {
     idle_samplers_.pop_back();
   }
   if (!sampler) sampler = std::make_unique<Sampler>(graph_);
-  Sample result = sampler->sample(job.seeds, job.groups, job.hops, sample_pools_, stop);
+  const Weighting* const fused = tables_.first_hop ? &tables_.first_hop->weighting : nullptr;
+  Sample result = sampler->sample(job.seeds, job.groups, job.hops, fused, sample_pools_, stop);
   std::lock_guard lock(samplers_mutex_);
   idle_samplers_.push_back(std::move(sampler));
   return result;
@@ -44,6 +46,12 @@ PreparedBatch BatchMaker::make(const Job& job, const StopFlag& stop) {
   if (tables_.features) {
     const auto num_marked = tables_.mark_seeds ? std::optional(std::ssize(job.seeds)) : std::nullopt;
     batch.features = gather(*tables_.features, batch.sample.nodes.span<int64_t>(), num_marked, feature_pool_, stop);
+  }
+  if (tables_.features && tables_.first_hop && !job.hops.empty()) {
+    const SampledHop& hop = batch.sample.hops.back();
+    const auto sources = hop.indices.span<int64_t>().subspan(hop.num_sources);
+    batch.aggregate = tables_.first_hop->reduce(*tables_.features, hop.indptr.span<int64_t>(), sources,
+                                                hop.weight_span(), aggregate_pool_, stop);
   }
   if (tables_.labels) batch.labels = gather(*tables_.labels, job.examples, std::nullopt, label_pool_, stop);
   batch.sample_seconds = std::chrono::duration<double>(sampled - started).count();

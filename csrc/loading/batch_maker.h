@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "features/gather.h"
+#include "features/first_hop.h"
 #include "sampling/sampler.h"
 
 namespace ft {
@@ -28,6 +28,7 @@ struct Job {
 struct PreparedBatch {
   Sample sample;
   std::optional<Buffer> features;
+  std::optional<Buffer> aggregate;
   std::optional<Buffer> labels;
   double sample_seconds = 0;
   double gather_seconds = 0;
@@ -38,6 +39,7 @@ struct BatchTables {
   std::optional<Table> labels;
   // Appends a float32 column to the features: 1 for seeds, else 0.
   bool mark_seeds = false;
+  std::optional<FirstHop> first_hop = std::nullopt;
 };
 
 // Samples and gathers whole batches. Thread-safe. It outlasts each pass's
@@ -55,6 +57,7 @@ class BatchMaker {
   BatchTables tables_;
   SamplePools sample_pools_;
   BufferPool feature_pool_;
+  BufferPool aggregate_pool_;
   BufferPool label_pool_;
   std::mutex samplers_mutex_;
   std::vector<std::unique_ptr<Sampler>> idle_samplers_;

@@ -12,6 +12,7 @@ struct Hop {
   int64_t fanout;  // negative: all neighbours
   bool replace;
   uint64_t key;
+  bool labor = false;  // never with `replace`
 };
 
 FT_HOST_DEVICE inline int64_t draw_count(const Hop& hop, int64_t degree) {
@@ -74,9 +75,9 @@ FT_HOST_DEVICE inline void draw_distinct(uint64_t key, int64_t degree, int64_t c
 
 // Calls emit(offset) draw_count(hop, degree) times, with offsets below `degree` that
 // depend only on (hop, node, degree), and are distinct unless hop.replace is set.
-// ManyTaken(count) is the set for more draws than ScanTaken holds.
+// many_taken(count) makes the set for more draws than fit on the stack.
 template <class ManyTaken, class Emit>
-FT_HOST_DEVICE inline void draw_edges(const Hop& hop, int64_t node, int64_t degree, Emit emit) {
+FT_HOST_DEVICE inline void draw_edges(const Hop& hop, int64_t node, int64_t degree, ManyTaken many_taken, Emit emit) {
   const int64_t count = draw_count(hop, degree);
   const uint64_t key = derive(hop.key, node);
   if (hop.replace && hop.fanout >= 0) {
@@ -89,7 +90,30 @@ FT_HOST_DEVICE inline void draw_edges(const Hop& hop, int64_t node, int64_t degr
     int64_t drawn[ScanTaken::kCapacity];
     draw_distinct(key, degree, count, ScanTaken{drawn}, emit);
   } else {
-    draw_distinct(key, degree, count, ManyTaken(count), emit);
+    draw_distinct(key, degree, count, many_taken(count), emit);
+  }
+}
+
+// LABOR-0 (Balin and Catalyurek, 2023), with a fixed count: each source has one random number
+// for the hop, and a destination takes the neighbours with the lowest.
+FT_HOST_DEVICE inline bool shares_numbers(const Hop& hop, int64_t degree) {
+  return hop.labor && hop.fanout > 0 && hop.fanout < degree;
+}
+
+// Leaves the `count` offsets of lowest priority in `offsets`, lowest first; equal ones keep their order.
+template <class Priority>
+FT_HOST_DEVICE inline void keep_lowest(int64_t degree, int64_t count, Priority priority, int64_t* offsets,
+                                       uint64_t* priorities) {
+  for (int64_t offset = 0; offset < degree; ++offset) {
+    const uint64_t value = priority(offset);
+    if (offset >= count && value >= priorities[count - 1]) continue;
+    int64_t at = offset < count ? offset : count - 1;
+    for (; at > 0 && priorities[at - 1] > value; --at) {
+      priorities[at] = priorities[at - 1];
+      offsets[at] = offsets[at - 1];
+    }
+    priorities[at] = value;
+    offsets[at] = offset;
   }
 }
 

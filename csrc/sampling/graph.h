@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "common/cpu.h"
 #include "common/errors.h"
 
 namespace ft {
@@ -47,6 +48,16 @@ struct Graph {
     }
     return source;
   }
+
+  int64_t any_source_of(int64_t edge) const {
+    return wide_indices ? source_of<int64_t>(edge) : source_of<int32_t>(edge);
+  }
+
+  const char* address_of(int64_t edge) const {
+    return static_cast<const char*>(indices) + edge * (wide_indices ? 8 : 4);
+  }
+  void prefetch_edge(int64_t edge) const { prefetch(address_of(edge)); }
+  void prefetch_edges_of(int64_t node) const { prefetch_bytes(address_of(edges_of(node).begin), 256); }
 };
 
 }  // namespace ft

@@ -48,6 +48,28 @@ int64_t most_draws(const Graph graph, std::span<const int64_t> nodes, const Hop 
   return total;
 }
 
+// keep_lowest's result, also for counts where its insertions would be slow.
+template <class Priority, class Emit>
+void draw_lowest(int64_t degree, int64_t count, Priority priority, Emit emit) {
+  if (count <= kLargestSmallFanout) {
+    int64_t offsets[kLargestSmallFanout];
+    uint64_t priorities[kLargestSmallFanout];
+    keep_lowest(degree, count, priority, offsets, priorities);
+    for (int64_t i = 0; i < count; ++i) emit(offsets[i]);
+    return;
+  }
+  std::vector<std::pair<uint64_t, int64_t>> ranked(degree);
+  for (int64_t offset = 0; offset < degree; ++offset) ranked[offset] = {priority(offset), offset};
+  std::partial_sort(ranked.begin(), ranked.begin() + count, ranked.end());
+  for (int64_t i = 0; i < count; ++i) emit(ranked[i].second);
+}
+
+// Kept out of the uniform draw's loop, which it would slow down.
+[[gnu::noinline]] void draw_shared(const Graph& graph, EdgeRange edges, const Hop& hop, int64_t* out) {
+  const auto priority = [&](int64_t offset) { return derive(hop.key, graph.any_source_of(edges.begin + offset)); };
+  draw_lowest(edges.degree, hop.fanout, priority, [&](int64_t offset) { *out++ = edges.begin + offset; });
+}
+
 // Writes the positions of each node's drawn edges to `out` and fills `indptr`.
 // Calls on_edge(position) for each, and after_node(number of edges so far).
 template <class OnEdge, class AfterNode>
@@ -63,8 +85,15 @@ void draw_hop(const Graph graph, std::span<const int64_t> nodes, const Hop hop, 
     if (draw_count(hop, edges.degree) > out.data() + out.size() - next) {
       reject("The graph changed while it was being sampled.");
     }
-    draw_edges<HashTaken>(hop, nodes[i], edges.degree,
-                          [&](int64_t offset) { on_edge(*next++ = edges.begin + offset); });
+    if (shares_numbers(hop, edges.degree)) [[unlikely]] {
+      if (i + 2 < num_nodes) graph.prefetch_edges_of(nodes[i + 2]);
+      draw_shared(graph, edges, hop, next);
+      next += hop.fanout;
+    } else {
+      const auto many_taken = [](int64_t count) { return HashTaken(count); };
+      draw_edges(hop, nodes[i], edges.degree, many_taken,
+                 [&](int64_t offset) { on_edge(*next++ = edges.begin + offset); });
+    }
     after_node(indptr[i + 1] = next - out.data());
   }
 }
@@ -89,9 +118,57 @@ void draw_sources(const Graph graph, std::span<const int64_t> nodes, const Hop h
   load(indptr[nodes.size()] - loaded);
 }
 
+template <class Visit>
+void draw_any_sources(const Graph& graph, std::span<const int64_t> nodes, const Hop& hop, int64_t* indptr,
+                      std::span<int64_t> out, const StopFlag& stop, Visit visit) {
+  if (graph.wide_indices) {
+    dispatch([&] { draw_sources<int64_t>(graph, nodes, hop, indptr, out, stop, visit); });
+  } else {
+    dispatch([&] { draw_sources<int32_t>(graph, nodes, hop, indptr, out, stop, visit); });
+  }
+}
+
+// Turns the edges' positions in `slots` into their sources.
+void weigh(const Graph& graph, std::span<const int64_t> nodes, const int64_t* indptr, const Weighting& weighting,
+           int64_t* slots, float* weights) {
+  const int64_t num_edges = indptr[nodes.size()];
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (int64_t e = indptr[i]; e < indptr[i + 1]; ++e) {
+      if (e + 2 * kEdgesAhead < num_edges) {
+        graph.prefetch_edge(slots[e + 2 * kEdgesAhead]);
+        if (weighting.edge_weights) prefetch(weighting.edge_weights + slots[e + kEdgesAhead]);
+        if (weighting.source_scale) prefetch(weighting.source_scale + graph.any_source_of(slots[e + kEdgesAhead]));
+      }
+      const int64_t edge = slots[e];
+      weights[e] = weighting.of(edge, slots[e] = graph.any_source_of(edge), nodes[i]);
+    }
+  }
+}
+
 }  // namespace
 
-SamplePools::SamplePools(size_t num_hops, size_t max_idle) : nodes(max_idle) {
+SampledHop draw_reads(const Graph& graph, std::span<const int64_t> nodes, const Hop& hop, const Weighting& weighting,
+                      SamplePools& pools, size_t hop_number, const StopFlag& stop) {
+  SampledHop result{
+      pools.indptr.at(hop_number).acquire(nodes.size_bytes() + sizeof(int64_t)),
+      pools.indices.at(hop_number).acquire((nodes.size() + most_draws(graph, nodes, hop)) * sizeof(int64_t)),
+      std::ssize(nodes)};
+  int64_t* const indptr = result.indptr.as<int64_t>();
+  std::ranges::copy(nodes, result.indices.as<int64_t>());
+  const std::span<int64_t> sources = result.indices.span<int64_t>().subspan(nodes.size());
+  const auto ignore = [](int64_t) {};
+  if (weighting.any()) {
+    draw_hop(graph, nodes, hop, indptr, sources, stop, ignore, ignore);
+    result.weights = pools.weights.acquire(indptr[nodes.size()] * sizeof(float));
+    weigh(graph, nodes, indptr, weighting, sources.data(), result.weights->as<float>());
+  } else {
+    draw_any_sources(graph, nodes, hop, indptr, sources, stop, ignore);
+  }
+  result.indices.bytes = (nodes.size() + indptr[nodes.size()]) * sizeof(int64_t);
+  return result;
+}
+
+SamplePools::SamplePools(size_t num_hops, size_t max_idle) : nodes(max_idle), weights(max_idle) {
   for (size_t hop = 0; hop < num_hops; ++hop) {
     indptr.emplace_back(max_idle);
     indices.emplace_back(max_idle);
@@ -104,6 +181,7 @@ Sample SamplePools::copy_of(const Sample& sample) {
   for (size_t h = 0; h < sample.hops.size(); ++h) {
     const SampledHop& hop = sample.hops[h];
     result.hops.push_back({copy(indptr.at(h), hop.indptr), copy(indices.at(h), hop.indices), hop.num_sources});
+    if (hop.weights) result.hops.back().weights = copy(weights, *hop.weights);
   }
   return result;
 }
@@ -131,13 +209,7 @@ SampledHop Sampler::expand(NodeList& nodes, const Hop& hop, BufferPool& indptr_p
   // A lone group is marked while the draws wait for memory, which is free.
   const bool one_group = group_nodes_.size() == 1;
   const Marks marks = relabeler_.marks();
-  const auto draw = [&](auto visit) {
-    if (graph_.wide_indices) {
-      dispatch([&] { draw_sources<int64_t>(graph_, destinations, hop, indptr, sources, stop, visit); });
-    } else {
-      dispatch([&] { draw_sources<int32_t>(graph_, destinations, hop, indptr, sources, stop, visit); });
-    }
-  };
+  const auto draw = [&](auto visit) { draw_any_sources(graph_, destinations, hop, indptr, sources, stop, visit); };
   if (!one_group) {
     draw([](int64_t) {});
   } else if (relabeler_.expect_dense(std::ssize(sources))) {
@@ -163,12 +235,14 @@ SampledHop Sampler::expand(NodeList& nodes, const Hop& hop, BufferPool& indptr_p
 }
 
 Sample Sampler::sample(std::span<const int64_t> seeds, std::span<const int64_t> groups, std::span<const Hop> hops,
-                       SamplePools& pools, const StopFlag& stop) {
+                       const Weighting* fused, SamplePools& pools, const StopFlag& stop) {
   start(seeds, groups);
   NodeList nodes(pools.nodes, seeds);
   Sample result;
   for (size_t h = 0; h < hops.size(); ++h) {
-    result.hops.push_back(expand(nodes, hops[h], pools.indptr.at(h), pools.indices.at(h), stop));
+    result.hops.push_back(fused && h + 1 == hops.size()
+                              ? draw_reads(graph_, nodes.span(), hops[h], *fused, pools, h, stop)
+                              : expand(nodes, hops[h], pools.indptr.at(h), pools.indices.at(h), stop));
   }
   result.nodes = nodes.buffer();
   return result;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -9,15 +10,24 @@
 #include "sampling/draw.h"
 #include "sampling/graph.h"
 #include "sampling/relabel.h"
+#include "sampling/weighting.h"
 
 namespace ft {
 
 // One hop as int64 CSR over positions in Sample::nodes. Its destinations are the
 // first indptr.count() - 1 nodes, and its sources the first num_sources.
+//
+// A fused hop is not relabelled and adds no nodes. Its `indices` are the nodes whose
+// rows the batch reads: the destinations, then each edge's source.
 struct SampledHop {
   Buffer indptr;
   Buffer indices;
   int64_t num_sources = 0;
+  std::optional<Buffer> weights = std::nullopt;  // float32, of a fused hop's edges
+
+  std::span<const float> weight_span() const {
+    return weights ? weights->span<const float>() : std::span<const float>();
+  }
 };
 
 struct Sample {
@@ -29,7 +39,7 @@ struct SamplePools {
   SamplePools(size_t num_hops, size_t max_idle);
   Sample copy_of(const Sample& sample);
 
-  BufferPool nodes;
+  BufferPool nodes, weights;
   std::vector<BufferPool> indptr;
   std::vector<BufferPool> indices;
 };
@@ -44,9 +54,9 @@ class Sampler {
   // `groups` is empty, or cuts the seeds into groups by ascending offsets from 0
   // to seeds.size(). Groups share no nodes: one that two groups reach is listed
   // for each. Throws BadInput for a bad seed, offset or graph; a sampler that has
-  // thrown must not be used again.
+  // thrown must not be used again. With `fused`, the last hop is.
   Sample sample(std::span<const int64_t> seeds, std::span<const int64_t> groups, std::span<const Hop> hops,
-                SamplePools& pools, const StopFlag& stop);
+                const Weighting* fused, SamplePools& pools, const StopFlag& stop);
 
  private:
   void start(std::span<const int64_t> seeds, std::span<const int64_t> groups);
@@ -57,6 +67,10 @@ class Sampler {
   Relabeler relabeler_;
   std::vector<std::vector<Range>> group_nodes_;
 };
+
+// A fused hop. Requires that `nodes` are in the graph.
+SampledHop draw_reads(const Graph& graph, std::span<const int64_t> nodes, const Hop& hop, const Weighting& weighting,
+                      SamplePools& pools, size_t hop_number, const StopFlag& stop);
 
 // The stored positions of the edges that `hop` draws for `nodes`, in the order of
 // SampledHop::indices. Draws are pure, so batches need not carry them.

@@ -24,13 +24,18 @@ class Directory(Generic[T]):
         self.window = window if 0 < capacity < len(ranking) else 0
         self.first_held = best.copy() if self.window else np.sort(best)
         """The node that each slot starts with."""
-        self._waiting: deque[tuple[T, np.ndarray]] = deque()
+        self._waiting: deque[tuple[T, np.ndarray, np.ndarray | None, float]] = deque()
         self._lookahead = _native.LookaheadCache(offsets, rank, ranking, capacity) if self.window else None
         self._cache = self._lookahead or _native.RowCache(offsets, rank, self.first_held)
 
-    def add(self, batch: T, nodes: np.ndarray) -> Iterator[tuple[T, _native.FetchPlan]]:
-        """Yields the batch that can now be planned, if any."""
-        self._waiting.append((batch, nodes))
+    def add(
+        self, batch: T, nodes: np.ndarray, indptr: np.ndarray | None = None, sum_cost: float = 1.0
+    ) -> Iterator[tuple[T, _native.FetchPlan]]:
+        """Yields the batch that can now be planned, if any.
+
+        With the `indptr` of a fused hop, owners may send partial sums, each `sum_cost` times a row's bytes.
+        """
+        self._waiting.append((batch, nodes, indptr, sum_cost))
         if self._lookahead is not None:
             self._lookahead.announce(nodes)
         return self._plans(leave=self.window)
@@ -46,5 +51,5 @@ class Directory(Generic[T]):
 
     def _plans(self, leave: int) -> Iterator[tuple[T, _native.FetchPlan]]:
         while len(self._waiting) > leave:
-            batch, nodes = self._waiting.popleft()
-            yield batch, self._cache.plan(nodes)
+            batch, nodes, indptr, sum_cost = self._waiting.popleft()
+            yield batch, self._cache.plan(nodes, indptr, sum_cost)

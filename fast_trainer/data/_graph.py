@@ -67,7 +67,7 @@ class Graph:
 
     @cached_property
     def gcn_terms(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each node's weighted in-degree once it has exactly one loop, and that loop's weight.
+        """One over the root of each node's weighted in-degree once it has exactly one loop, and that loop's weight.
 
         As in PyG, a node's last stored loop gives the weight, and a missing loop weighs 1.
         """
@@ -82,7 +82,8 @@ class Graph:
             loop_weights[targets[is_loop]] = weights[is_loop]
             sums = np.bincount(targets - targets[0], np.where(is_loop, 0, weights))
             degrees[targets[0] : targets[-1] + 1] = sums
-        return degrees + loop_weights, loop_weights
+        degrees += loop_weights
+        return np.divide(1, np.sqrt(degrees), out=np.zeros_like(degrees), where=degrees > 0), loop_weights
 
     def check_ends(self) -> None:
         """The part of `check` that takes constant time."""

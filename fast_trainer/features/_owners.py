@@ -1,4 +1,4 @@
-"""The conversation between ranks: each asks the owners for rows, and answers for its own."""
+"""The conversation between ranks: each asks the owners for rows and partial sums, and answers for its own."""
 
 import time
 from collections import deque
@@ -15,21 +15,23 @@ from fast_trainer.data._features import Features
 from fast_trainer.data._graph import index_dtype
 from fast_trainer.distributed._exchange import PeerError, pieces
 from fast_trainer.distributed._job import Job
-from fast_trainer.sampling._queue import Prepared
+from fast_trainer.sampling._first_hop import FirstHop
+from fast_trainer.sampling._queue import Sampled
 
 _LEAVING = -1
 
 
 class Planned(NamedTuple):
-    prepared: Prepared
+    sample: Sampled
     plan: _native.FetchPlan
 
 
 class Fetched(NamedTuple):
-    prepared: Prepared
+    sample: Sampled
     plan: _native.FetchPlan
     rows: np.ndarray
     """The requested rows, as bytes."""
+    sums: np.ndarray
     seconds: float
 
 
@@ -41,25 +43,33 @@ class _Orders(NamedTuple):
 
 
 class Owners:
-    def __init__(self, features: Features, book: RangePartitionBook, job: Job, max_idle_buffers: int) -> None:
-        self.book, self.row_bytes, self.id_dtype = book, features.row_bytes, index_dtype(book.total)
-        self._job, self._channel = job, job.channel()
-        self.own_rows = [features.part(part).view(np.uint8) for part in features.book.parts_of(job.rank, job.size)]
+    def __init__(
+        self, features: Features, book: RangePartitionBook, job: Job, first_hop: FirstHop | None, max_idle_buffers: int
+    ) -> None:
+        self.id_dtype = index_dtype(book.total)
+        self._book, self._row_bytes, self._width = book, features.row_bytes, features.width
+        self.sum_cost = (4 * features.width + self.id_dtype.itemsize) / (features.row_bytes + self.id_dtype.itemsize)
+        self._job, self._channel, self._first_own = job, job.channel(), book.offsets[job.rank]
+        self.own_rows = [features.part(part) for part in features.book.parts_of(job.rank, job.size)]
         self._table = native_table(self.own_rows)
-        self._answers, self._arrivals = _native.BufferPool(1), _native.BufferPool(max_idle_buffers)
+        self._first_hop = None if first_hop is None else first_hop.native()
+        self._answers = _native.BufferPool(1)
+        self._row_arrivals, self._sum_arrivals = (_native.BufferPool(max_idle_buffers) for _ in range(2))
 
-    def fill(self, rows: np.ndarray, nodes: np.ndarray) -> None:
-        """Fetches a row for each of some distinct remote nodes, a bounded number at a time."""
-        step = max(1, rows_per_chunk(self.row_bytes) // self._job.size)
+    def rows_of(self, nodes: np.ndarray) -> np.ndarray:
+        """Fetches distinct remote nodes, a bounded number at a time. All ranks must make the call."""
+        rows = _native.BufferPool(0).acquire(len(nodes) * self._row_bytes).bytes().reshape(-1, self._row_bytes)
+        step = max(1, rows_per_chunk(self._row_bytes) // self._job.size)
         for start in range(0, max(self._job.gather(len(nodes))), step):
             places = start + np.argsort(nodes[start : start + step])
-            wanted = _Orders(nodes[places], np.bincount(self.book.owners(nodes[places]), minlength=self._job.size))
+            wanted = _Orders(nodes[places], np.bincount(self._book.owners(nodes[places]), minlength=self._job.size))
             (asked,) = self._order([wanted])
-            rows[places] = self._trade(wanted.counts, asked)
+            rows[places] = self._trade_rows(wanted.counts, asked)
+        return rows
 
     def fetched(self, batches: Iterator[Planned], num_steps: int, together: int) -> Generator[Fetched, None, None]:
-        """Orders the rows of `together` batches at once. Left early, it first keeps its promises to the others."""
-        promised: deque[tuple[Planned, _Orders]] = deque()
+        """Orders for `together` batches at once. Left early, it first keeps its promises to the others."""
+        promised: deque[tuple[Planned, _Orders, _Orders]] = deque()
         while num_steps > 0:
             try:
                 group = list(islice(batches, together))
@@ -67,9 +77,9 @@ class Owners:
                 self._leave(min(num_steps, together))
                 raise
             started, num_steps = time.perf_counter(), num_steps - len(group)
-            wanted = [_Orders(batch.plan.requests(), batch.plan.counts()) for batch in group]
-            promised.extend(zip(group, self._order(wanted), strict=True))
-            del group, wanted
+            asked = self._order([orders for batch in group for orders in _orders_of(batch)])
+            promised.extend(zip(group, asked[::2], asked[1::2], strict=True))
+            del group, asked
             try:
                 while promised:
                     yield self._fetch(*promised.popleft(), started)
@@ -80,8 +90,15 @@ class Owners:
                 self._leave(min(num_steps, together))
                 raise
 
-    def _fetch(self, batch: Planned, asked: _Orders, started: float) -> Fetched:
-        return Fetched(*batch, self._trade(batch.plan.counts(), asked), time.perf_counter() - started)
+    def _fetch(self, batch: Planned, rows_asked: _Orders, sums_asked: _Orders, started: float) -> Fetched:
+        rows, sums = self._trade_rows(batch.plan.counts(), rows_asked), np.zeros((0, self._width), np.float32)
+        if self._first_hop is not None:
+            # All ranks draw with the same key, so a destination's id is all that its owner needs.
+            hop = batch.sample.step.hops[-1].native()
+            answers = self._first_hop.partial_sums(self._answers, self._table, self._first_own, sums_asked.nodes, hop)
+            counts = (sums_asked.counts, batch.plan.sum_counts())
+            sums = self._trade(answers, *counts, 4 * self._width, self._sum_arrivals).view(np.float32)
+        return Fetched(*batch, rows, sums, time.perf_counter() - started)
 
     def _swap_counts(self, counts: np.ndarray) -> np.ndarray:
         theirs = np.empty_like(counts)
@@ -89,10 +106,10 @@ class Owners:
         return theirs
 
     def _leave(self, num_batches: int) -> None:
-        self._swap_counts(np.full((self._job.size, num_batches), _LEAVING))
+        self._swap_counts(np.full((self._job.size, 2 * num_batches), _LEAVING))
 
     def _order(self, wanted: list[_Orders]) -> list[_Orders]:
-        """Returns what the others ask of this rank, batch by batch."""
+        """Returns what the others ask of this rank, in the same order."""
         counts = self._swap_counts(np.stack([orders.counts for orders in wanted], axis=1))
         if (counts == _LEAVING).any():
             rank = int(np.argmax(counts[:, 0] == _LEAVING))
@@ -103,9 +120,19 @@ class Owners:
         by_batch = zip(*map(pieces, incoming, counts), strict=True)
         return [_Orders(np.concatenate(nodes, dtype=np.int64), counts[:, i]) for i, nodes in enumerate(by_batch)]
 
-    def _trade(self, wanted_counts: np.ndarray, asked: _Orders) -> np.ndarray:
-        answers = self._answers.gather(self._table, asked.nodes - self.book.offsets[self._job.rank])
-        arrivals = self._arrivals.acquire(int(wanted_counts.sum()) * self.row_bytes).bytes().reshape(-1, self.row_bytes)
-        outgoing = pieces(answers.bytes().reshape(-1, self.row_bytes), asked.counts)
-        self._channel.exchange(outgoing, pieces(arrivals, wanted_counts))
+    def _trade_rows(self, wanted_counts: np.ndarray, asked: _Orders) -> np.ndarray:
+        answers = self._answers.gather(self._table, asked.nodes - self._first_own)
+        return self._trade(answers, asked.counts, wanted_counts, self._row_bytes, self._row_arrivals)
+
+    def _trade(
+        self, answers: _native.Buffer, sent: np.ndarray, received: np.ndarray, row_bytes: int, pool: _native.BufferPool
+    ) -> np.ndarray:
+        arrivals = pool.acquire(int(received.sum()) * row_bytes).bytes().reshape(-1, row_bytes)
+        self._channel.exchange(pieces(answers.bytes().reshape(-1, row_bytes), sent), pieces(arrivals, received))
         return arrivals
+
+
+def _orders_of(batch: Planned) -> tuple[_Orders, _Orders]:
+    """For rows, and for partial sums."""
+    plan = batch.plan
+    return _Orders(plan.requests(), plan.counts()), _Orders(batch.sample.nodes[plan.summed()], plan.sum_counts())

@@ -104,15 +104,21 @@ class DevicePrefetcher:
                 copy.done.synchronize()
 
     def _hand_over(self, batch: Batch, done: Any, resident: ResidentRows | None) -> Batch:
-        consumer = torch.cuda.current_stream(self._device)
+        return _completed(handed_over(batch, done, self._device), resident)
+
+
+def handed_over(batch: Batch, done: Any, device: torch.device) -> Batch:
+    """From a side stream, whose work for the batch ends at the event `done`, to the current one."""
+    consumer = torch.cuda.current_stream(device)
+    if done is not None:
         consumer.wait_event(done)
 
-        # The memory belongs to the copy stream, which must not reuse it while the consumer reads.
-        def lend(tensor: torch.Tensor) -> torch.Tensor:
-            tensor.record_stream(consumer)
-            return tensor
+    # The memory belongs to the side stream, which must not reuse it while the consumer reads.
+    def lend(tensor: torch.Tensor) -> torch.Tensor:
+        tensor.record_stream(consumer)
+        return tensor
 
-        return _completed(map_tensors(batch, lend), resident)
+    return map_tensors(batch, lend)
 
 
 def _completed(batch: Batch, resident: ResidentRows | None) -> Batch:

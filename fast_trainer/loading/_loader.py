@@ -1,6 +1,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
@@ -8,14 +9,17 @@ from fast_trainer.cache._choice import CacheChoice
 from fast_trainer.cache._names import DEFAULT_CACHE, DEFAULT_SIZE, DEFAULT_WINDOW
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError
-from fast_trainer.core._options import fanout_list, random_seed, share, thread_count, whole
+from fast_trainer.core._options import fanout_list, one_of, random_seed, share, thread_count, whole
 from fast_trainer.data._dataset import Dataset
 from fast_trainer.distributed._job import ALONE, Job, current_job
 from fast_trainer.features._owners import Owners
 from fast_trainer.features._remote import RemoteRows
 from fast_trainer.features._resident import ResidentRows, hottest_local
 from fast_trainer.loading._device import DevicePrefetcher, usable_device
+from fast_trainer.loading._gpu_producer import GpuProducer
 from fast_trainer.loading._producer import BatchProducer, Sources
+from fast_trainer.sampling._first_hop import FirstHop
+from fast_trainer.sampling._gpu import Gpu
 from fast_trainer.sampling._workload import Workload
 
 
@@ -33,6 +37,9 @@ class Loader:
         prefetch: The most batches prepared ahead; by default one more than `num_threads`.
         device_prefetch: On a GPU, copy the next batch during compute.
         edge_ids: Give `e_id` when a block is unpacked.
+        fuse: A model's `first_hop`. The loader then reduces the outermost hop into `blocks[0].aggregate`.
+        labor: Destinations draw overlapping neighbours (LABOR-0), so that batches have fewer nodes.
+        sampler: With `cuda`, kernels on the device sample and gather the same batches.
         distributed: In a process group, `seeds` and `batch_size` are those of all ranks, and each rank
             gets its share of every batch. Off, this process works alone.
         cache, cache_size, cache_window: Which remote rows a rank keeps on a partitioned dataset.
@@ -59,6 +66,9 @@ class Loader:
         prefetch: int | None = None,
         device_prefetch: bool = True,
         edge_ids: bool = False,
+        fuse: str | None = None,
+        labor: bool = False,
+        sampler: str = "cpu",
         distributed: bool = True,
         cache: str = DEFAULT_CACHE,
         cache_size: float = DEFAULT_SIZE,
@@ -79,6 +89,7 @@ class Loader:
             shuffle=shuffle,
             drop_last=drop_last,
             replace=bool(replace),
+            labor=bool(labor),
             replay=replay,
             evaluation=self._evaluation,
             rank=job.rank,
@@ -90,13 +101,19 @@ class Loader:
             CacheChoice(cache, cache_size, cache_window),
             share("device_fraction", device_fraction),
         )
+        gpu = _gpu_for(workload, device) if one_of("cpu", "cuda")("sampler", sampler) == "cuda" else None
+        first_hop = None if fuse is None else FirstHop.of(fuse, contents)
+        if first_hop is not None and not features:
+            raise InputError("fuse needs the features; leave out fuse or features=False.")
         if job.size > 1:
-            _check_alike(job, dataset, workload, {"features": bool(features), "prefetch > 0": prefetch > 0})
-        inputs, remote, resident = contents.model_inputs if features else None, None, None
+            _check_alike(
+                job, dataset, workload, {"features": bool(features), "fuse": fuse, "prefetch > 0": prefetch > 0}
+            )
+        inputs, remote = contents.model_inputs if features else None, None
         if inputs is not None and workload.fetches:
-            remote = RemoteRows(Owners(inputs, workload.owners, job, prefetch + 2), choice.directory(workload))
-        if inputs is not None and device_fraction > 0:
-            resident = ResidentRows(inputs, hottest_local(workload, device_fraction), device)
+            remote = RemoteRows(
+                Owners(inputs, workload.owners, job, first_hop, prefetch + 2), choice.directory(workload)
+            )
         sources = Sources(
             graph=contents.graph,
             features=inputs,
@@ -105,9 +122,15 @@ class Loader:
             widen=device.type == "cpu",
             edge_ids=edge_ids,
             remote=remote,
-            resident=resident,
+            first_hop=first_hop,
         )
-        self._producer = BatchProducer(sources, len(self._workload.fanouts), num_threads, prefetch)
+        hottest = hottest_local(workload, device_fraction) if features and device_fraction else np.zeros(0, np.int64)
+        self._producer: BatchProducer | GpuProducer
+        if gpu is not None:
+            self._producer = GpuProducer(sources, workload, hottest, gpu, prefetch)
+        else:
+            resident = ResidentRows(inputs, hottest, device) if inputs is not None and len(hottest) else None
+            self._producer = BatchProducer(sources, len(workload.fanouts), num_threads, prefetch, resident)
         self._prefetcher = DevicePrefetcher(device, bool(device_prefetch))
 
     def set_epoch(self, epoch: int) -> None:
@@ -123,23 +146,31 @@ class Loader:
 
     def _batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
         steps = self._workload.steps(epoch, first_step)
+        if isinstance(self._producer, GpuProducer):
+            return self._producer.batches(steps, len(self) - first_step)
         return self._prefetcher.batches(self._producer.batches(steps, len(self) - first_step))
 
     def _take_stage_seconds(self) -> dict[str, float]:
         """The threads' time in each stage since the last call."""
-        seconds = dict(self._producer.stage_seconds)
-        self._producer.stage_seconds.clear()
+        seconds = dict(self._producer.meter.stage_seconds)
+        self._producer.meter.stage_seconds.clear()
         return seconds
 
     def _take_traffic(self) -> dict[str, int]:
         """This rank's rows from each tier, and its bytes, since the last call."""
-        traffic = dict(self._producer.traffic)
-        self._producer.traffic.clear()
+        traffic = dict(self._producer.meter.traffic)
+        self._producer.meter.traffic.clear()
         return traffic
 
 
+def _gpu_for(workload: Workload, device: torch.device) -> Gpu:
+    if workload.replay or workload.contents.subgraphs is not None:
+        raise InputError("The sampler cuda takes neither subgraphs nor replay; choose the sampler cpu.")
+    return Gpu(device)
+
+
 def _check_alike(job: Job, dataset: Dataset, workload: Workload, more: dict[str, Any]) -> None:
-    options = ("fanouts", "batch_size", "seed", "shuffle", "drop_last", "replace", "replay")
+    options = ("fanouts", "batch_size", "seed", "shuffle", "drop_last", "replace", "labor", "replay")
     job.agree({"their dataset's fingerprint": dataset._fingerprint}, "give all of them copies of one dataset")
     job.agree(
         {"seeds": f"{len(workload.examples)} ids ({xxhash.xxh3_64_hexdigest(workload.examples.tobytes())})"},

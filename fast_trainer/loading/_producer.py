@@ -1,9 +1,9 @@
 """Wraps what the C++ threads prepare as batches."""
 
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,12 @@ from fast_trainer.data._arrays import native_table
 from fast_trainer.data._contents import Ragged
 from fast_trainer.data._features import STORAGE, Features, as_tensor
 from fast_trainer.data._graph import Graph
+from fast_trainer.features._assembly import HostAssembler, HostRows
 from fast_trainer.features._remote import RemoteRows
 from fast_trainer.features._resident import ResidentRows
 from fast_trainer.features._tiers import FeatureTiers, Gathered
 from fast_trainer.sampling._block import Block, BlockOrigin
+from fast_trainer.sampling._first_hop import FirstHop
 from fast_trainer.sampling._queue import Prepared, Step, StepQueue
 
 # Besides those being prepared: the consumer's batch, its last one, and two on their way to a device.
@@ -45,7 +47,7 @@ class Sources:
     """Off leaves 16-bit features as they are, for a device to widen after the copy."""
     edge_ids: bool = False
     remote: RemoteRows | None = None
-    resident: ResidentRows | None = None
+    first_hop: FirstHop | None = None
 
     @property
     def x_dtype(self) -> str:
@@ -53,79 +55,105 @@ class Sources:
         return self.features.dtype if self.features and stays_narrow else "float32"
 
 
+@dataclass
+class Meter:
+    """What went into the batches handed out so far."""
+
+    stage_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    traffic: Counter[str] = field(default_factory=Counter)
+
+    def add(self, seconds: Mapping[str, float]) -> None:
+        for stage, spent in seconds.items():
+            self.stage_seconds[stage] += spent
+
+
+def make_batch(
+    sources: Sources,
+    step: Step,
+    nodes: np.ndarray,
+    hops: Sequence[tuple[torch.Tensor, torch.Tensor, int]],
+    aggregate: torch.Tensor | None,
+    streams: Mapping[str, Any],
+) -> Batch:
+    blocks: list[Block] = []
+    for hop, (indptr, indices, num_sources) in zip(step.hops, hops, strict=True):
+        is_fused = aggregate is not None and len(blocks) == len(hops) - 1
+        origin = BlockOrigin(sources.graph, hop, nodes[:num_sources], sources.edge_ids, is_fused)
+        blocks.append(Block(indptr, aggregate if aggregate is not None and is_fused else indices, origin))
+    sizes = {"batch_size": len(step.examples), "global_batch_size": len((step.whole or step).examples)}
+    return Batch(**streams, **sizes, blocks=blocks[::-1])
+
+
 class BatchProducer:
-    def __init__(self, sources: Sources, num_hops: int, num_threads: int, prefetch: int) -> None:
-        self.stage_seconds: defaultdict[str, float] = defaultdict(float)
-        """Thread time in each stage, for the batches handed out so far."""
-        self.traffic: Counter[str] = Counter()
-        self._sources = sources
+    def __init__(
+        self, sources: Sources, num_hops: int, num_threads: int, prefetch: int, resident: ResidentRows | None = None
+    ) -> None:
+        self.meter = Meter()
+        self._sources, self._resident = sources, resident
         mark_seeds, max_idle = sources.subgraphs is not None, prefetch + _BATCHES_IN_USE
-        table = self._tiers = None
+        table, remote, first_hop, self._tiers = None, sources.remote, sources.first_hop, None
         if (stored := sources.features) is not None:
             widening = "none" if stored.dtype == sources.x_dtype else stored.dtype
-            if sources.remote or sources.resident:
-                self._tiers = FeatureTiers(
-                    stored,
-                    sources.remote,
-                    sources.resident,
-                    widening=widening,
-                    mark_seeds=mark_seeds,
-                    depth=prefetch,
-                    max_idle_buffers=max_idle,
-                )
+            own_rows = remote.owners.own_rows if remote else [stored.part(part) for part in range(len(stored.book))]
+            if remote is None and resident is None:
+                table = native_table(own_rows, widening)
             else:
-                table = native_table(map(stored.part, range(len(stored.book))), widening)
+                options: dict[str, Any] = {"resident": resident, "mark_seeds": mark_seeds, "max_idle_buffers": max_idle}
+                cache = None if remote is None else remote.filled_cache()
+                self._tiers = FeatureTiers(
+                    remote, HostAssembler(own_rows, cache, first_hop, widening, **options), prefetch
+                )
         labels = None if sources.labels is None else native_table([sources.labels])
-        maker = _native.BatchMaker(sources.graph.native(), table, labels, mark_seeds, num_hops, max_idle)
-        self._queue = StepQueue(maker, sources.subgraphs, num_threads, prefetch)
+        fused = None if first_hop is None else first_hop.native()
+        maker = _native.BatchMaker(sources.graph.native(), table, labels, mark_seeds, num_hops, max_idle, fused)
+        self._queue = StepQueue(maker, sources.subgraphs, num_threads, prefetch, fused is not None)
 
     def batches(self, steps: Iterable[Step], num_steps: int) -> Generator[HostBatch, None, None]:
         if self._tiers is None:
             with closing(self._queue.prepared(steps)) as prepared:
-                yield from map(self._wrap, prepared)
+                yield from map(self._wrap_prepared, prepared)
         else:
             with closing(self._tiers.gathered(self._queue.prepared(steps), num_steps)) as gathered:
                 yield from map(self._wrap_gathered, gathered)
 
-    def _wrap_gathered(self, gathered: Gathered) -> HostBatch:
-        for stage, seconds in gathered.seconds.items():
-            self.stage_seconds[stage] += seconds
-        self.traffic.update(gathered.traffic)
-        batch, allocations, _ = self._wrap(gathered.prepared)
-        streams = {**batch, "x": self._as_x(gathered.x.bytes())}
-        if gathered.placement is not None:
-            streams["_placement"] = [torch.from_numpy(positions) for positions in gathered.placement]
-            streams["_num_seeds"] = int(gathered.prepared.seed_ptr[-1])
-        return HostBatch(Batch(**streams), allocations + gathered.x.allocations(), self._sources.resident)
+    def _wrap_prepared(self, prepared: Prepared) -> HostBatch:
+        batch = self._wrap(prepared, prepared.arrays.features(), prepared.arrays.aggregate(), {})
+        return HostBatch(batch, prepared.arrays.allocations())
 
-    def _wrap(self, prepared: Prepared) -> HostBatch:
-        sources, (arrays, step, seed_ptr) = self._sources, prepared
-        nodes = arrays.nodes()
-        blocks = [
-            Block(
-                torch.from_numpy(indptr),
-                torch.from_numpy(indices),
-                BlockOrigin(sources.graph, hop, nodes[:num_sources], sources.edge_ids),
-            )
-            for hop, (indptr, indices, num_sources) in zip(step.hops, arrays.hops(), strict=True)
-        ]
-        streams: dict[str, Any] = {"n_id": torch.from_numpy(nodes)}
-        if (x := arrays.features()) is not None:
+    def _wrap_gathered(self, gathered: Gathered) -> HostBatch:
+        self.meter.add(gathered.seconds)
+        self.meter.traffic.update(gathered.traffic)
+        prepared: Prepared = gathered.sample
+        rows: HostRows = gathered.rows
+        streams: dict[str, Any] = {}
+        if rows.placement is not None:
+            streams["_placement"] = [torch.from_numpy(positions) for positions in rows.placement]
+            streams["_num_seeds"] = int(prepared.seed_ptr[-1])
+        batch = self._wrap(
+            prepared, rows.x.bytes(), None if rows.aggregate is None else rows.aggregate.bytes(), streams
+        )
+        owners = (prepared.arrays, rows.x, rows.aggregate)
+        return HostBatch(batch, [pages for owner in owners if owner for pages in owner.allocations()], self._resident)
+
+    def _wrap(
+        self, prepared: Prepared, x: np.ndarray | None, aggregate: np.ndarray | None, more: dict[str, Any]
+    ) -> Batch:
+        sources, arrays, nodes = self._sources, prepared.arrays, prepared.nodes
+        self.meter.add({"sample": arrays.sample_seconds, "gather": arrays.gather_seconds})
+        if sources.remote is None:
+            self.meter.traffic["local_rows"] += len(prepared.reads[0])
+        streams, sums = {"n_id": torch.from_numpy(nodes)}, None
+        if x is not None:
             streams["x"] = self._as_x(x)
+        if aggregate is not None:
+            sums = torch.from_numpy(aggregate.view(np.float32).reshape(len(nodes), streams["x"].shape[1]))
         if (y := arrays.labels()) is not None and sources.labels is not None:
             streams["y"] = torch.from_numpy(y.view(sources.labels.dtype).reshape(-1, *sources.labels.shape[1:]))
-        self.stage_seconds["sample"] += arrays.sample_seconds
-        self.stage_seconds["gather"] += arrays.gather_seconds
-        if sources.remote is None:
-            self.traffic["local_rows"] += len(nodes)
-        batch = Batch(
-            **streams,
-            batch_size=len(step.examples),
-            global_batch_size=len((step.whole or step).examples),
-            seed_ptr=torch.from_numpy(seed_ptr),
-            blocks=blocks[::-1],
-        )
-        return HostBatch(batch, arrays.allocations())
+        streams["seed_ptr"] = torch.from_numpy(prepared.seed_ptr)
+        hops = [
+            (torch.from_numpy(indptr), torch.from_numpy(indices), count) for indptr, indices, count in arrays.hops()
+        ]
+        return make_batch(sources, prepared.step, nodes, hops, sums, streams | more)
 
     def _as_x(self, rows: np.ndarray) -> torch.Tensor:
         sources = self._sources

@@ -9,12 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.models._layers import BatchNorm, GatLayer, GcnLayer, GinLayer, SageLayer, SumLayer
+from fast_trainer.models._activation import IDENTITY, Activation
+from fast_trainer.models._layers import BatchNorm, GatLayer, GcnLayer, GinLayer, Linear, SageLayer, SumLayer
 from fast_trainer.sampling._block import Block
 
 
 class LayeredModel(nn.Module):
     """A model that is exactly its two hooks, `layer` and `head`."""
+
+    first_hop: str | None = None
+    """How the first layer reduces its neighbours' raw features, if the loader may do that for it."""
 
     def __init__(
         self, in_channels: int, hidden_channels: int, out_channels: int, num_layers: int, dropout: float = 0.5
@@ -28,6 +32,9 @@ class LayeredModel(nn.Module):
     def _build(self, widths: list[int], out_channels: int) -> None:
         """`widths` is the input's width, then the hidden width once for each layer."""
         raise NotImplementedError
+
+    def _with_dropout(self, relu: bool) -> Activation:
+        return Activation(relu, self.dropout.p if self.dropout.training else 0.0)
 
     def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
         """Layer i's output for the block's destinations."""
@@ -58,19 +65,22 @@ class _PlainStack(LayeredModel):
         self.convs.append(self._conv(widths[-2], out_channels, is_last=True))
 
     def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
-        x = self.convs[i](x, block)
-        return x if i == len(self.convs) - 1 else self.dropout(x.relu_())
+        return self.convs[i](x, block, IDENTITY if i == len(self.convs) - 1 else self._with_dropout(relu=True))
 
     def head(self, outputs: Sequence[Tensor]) -> Tensor:
         return outputs[-1]
 
 
 class Sage(_PlainStack):
+    first_hop = "mean"
+
     def _conv(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
         return SageLayer(in_channels, out_channels)
 
 
 class Gcn(_PlainStack):
+    first_hop = "gcn"
+
     def _conv(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
         return GcnLayer(in_channels, out_channels)
 
@@ -84,20 +94,22 @@ class Gat(_PlainStack):
 
 def _mlp(in_channels: int, hidden_channels: int, out_channels: int) -> nn.Sequential:
     return nn.Sequential(
-        nn.Linear(in_channels, hidden_channels),
+        Linear(in_channels, hidden_channels),
         BatchNorm(hidden_channels),
-        nn.ReLU(),
-        nn.Linear(hidden_channels, out_channels),
+        nn.ReLU(inplace=True),
+        Linear(hidden_channels, out_channels),
     )
 
 
 class Gin(LayeredModel):
+    first_hop = "sum"
+
     def _build(self, widths: list[int], out_channels: int) -> None:
         self.convs.extend(GinLayer(_mlp(before, after, after)) for before, after in pairwise(widths))
         self.output = nn.Linear(widths[-1], out_channels)
 
     def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
-        return self.dropout(self.convs[i](x, block).relu())
+        return self._with_dropout(relu=True)(self.convs[i](x, block))
 
     def head(self, outputs: Sequence[Tensor]) -> Tensor:
         return self.output(outputs[-1])
@@ -106,12 +118,14 @@ class Gin(LayeredModel):
 class JkNet(LayeredModel):
     """GraphSAGE with a linear map of all layers' outputs (jumping knowledge, by concatenation)."""
 
+    first_hop = "mean"
+
     def _build(self, widths: list[int], out_channels: int) -> None:
         self.convs.extend(SageLayer(*pair) for pair in pairwise(widths))
         self.output = nn.Linear(sum(widths[1:]), out_channels)
 
     def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
-        return self.dropout(self.convs[i](x, block).relu_())
+        return self.convs[i](x, block, self._with_dropout(relu=True))
 
     def head(self, outputs: Sequence[Tensor]) -> Tensor:
         return self.output(torch.cat(list(outputs), dim=1))
@@ -120,18 +134,20 @@ class JkNet(LayeredModel):
 class SageResInception(LayeredModel):
     """GraphSAGE with batch norm, residuals and an MLP over all layers' outputs."""
 
+    first_hop = "mean"
+
     def _build(self, widths: list[int], out_channels: int) -> None:
         self.convs.extend(SageLayer(*pair, bias=False) for pair in pairwise(widths))
         self.norms = nn.ModuleList(BatchNorm(width) for width in widths[1:])
         self.output = _mlp(sum(widths[1:]), widths[-1], out_channels)
 
     def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
-        update = self.dropout(F.leaky_relu(self.norms[i](self.convs[i](x, block))))
+        update = self._with_dropout(relu=False)(F.leaky_relu_(self.norms[i](self.convs[i](x, block))))
         # A shortcut from the raw features would let few labels be memorised without the graph.
         return update if i == 0 else update + x[: block.num_dst]
 
     def head(self, outputs: Sequence[Tensor]) -> Tensor:
-        return self.output(self.dropout(torch.cat(list(outputs), dim=1)))
+        return self.output(self._with_dropout(relu=False)(torch.cat(list(outputs), dim=1)))
 
 
 class Glass(LayeredModel):
@@ -142,7 +158,7 @@ class Glass(LayeredModel):
         self.output = nn.Linear(sum(widths[1:]), out_channels)
 
     def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
-        return self.dropout(F.elu(self.convs[i](x, block)))
+        return self._with_dropout(relu=False)(F.elu(self.convs[i](x, block)))
 
     def head(self, outputs: Sequence[Tensor]) -> Tensor:
         return self.output(torch.cat(list(outputs), dim=1))

@@ -7,15 +7,47 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fast_trainer.distributed._batch_norm import Synchronisable
-from fast_trainer.models._aggregate import (
-    drawn_sum,
-    is_loop,
-    neighbour_mean,
-    neighbour_sum,
-    per_edge,
-    sampling_scale,
-)
+from fast_trainer.models._activation import IDENTITY, Activation
+from fast_trainer.models._aggregate import Aggregation
+from fast_trainer.models._dense import dense
 from fast_trainer.sampling._block import Block
+
+
+def sampling_scale(block: Block, dtype: torch.dtype) -> Tensor:
+    """[destinations, 1]: how many of its edges each drawn edge stands for."""
+    return (block.dst_degree.to(dtype) / block.indptr.diff().clamp(min=1)).unsqueeze(1)
+
+
+def neighbour_sum(x: Tensor, block: Block) -> Tensor:
+    """An unbiased estimate of the sum over all in-neighbours."""
+    return Aggregation(block.indptr, block.indices, scale=sampling_scale(block, _weight_type(x)))(x)
+
+
+def _weight_type(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _per_edge(of_destinations: Tensor, block: Block) -> Tensor:
+    # Unlike indexing, index_select has a deterministic gradient on the CPU.
+    return of_destinations.index_select(0, block._destinations)
+
+
+def _is_loop(block: Block) -> Tensor:
+    """By node id, since a repeated seed has two positions."""
+    return block.src_id.index_select(0, block.indices) == _per_edge(block.src_id, block)
+
+
+def _sum_with_own(x: Tensor, block: Block, edge_weights: Tensor | None, scale: Tensor, own_weights: Tensor) -> Tensor:
+    if block.aggregate is None:
+        return Aggregation(block.indptr, block.indices, edge_weights, scale, own_weights)(x)
+    # Each destination's one "edge" leads to its row of the aggregate.
+    offsets = torch.arange(block.num_dst + 1, device=x.device)
+    return Aggregation(offsets, offsets[:-1], scale=scale)(block.aggregate).addcmul_(own_weights, x)
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return dense([input], self.weight, self.bias)
 
 
 class BatchNorm(Synchronisable, nn.BatchNorm1d):
@@ -40,8 +72,13 @@ class SageLayer(nn.Module):
         self.lin_l = nn.Linear(in_channels, out_channels, bias=bias)
         self.lin_r = nn.Linear(in_channels, out_channels, bias=False)
 
-    def forward(self, x: Tensor, block: Block) -> Tensor:
-        return self.lin_l(neighbour_mean(x, block)) + self.lin_r(x[: block.num_dst])
+    def forward(self, x: Tensor, block: Block, activation: Activation = IDENTITY) -> Tensor:
+        if block.aggregate is None:
+            share = block.indptr.diff().clamp(min=1).to(_weight_type(x)).reciprocal().unsqueeze(1)
+            inputs = Aggregation(block.indptr, block.indices, scale=share).with_destinations(x)
+        else:
+            inputs = (block.aggregate, x)
+        return dense(inputs, torch.cat([self.lin_l.weight, self.lin_r.weight], 1), self.lin_l.bias, activation)
 
 
 class GcnLayer(nn.Module):
@@ -55,16 +92,18 @@ class GcnLayer(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, block: Block) -> Tensor:
-        degrees, loop_weights = (block._of_sources(terms).to(x.dtype) for terms in block._origin.graph.gcn_terms)
-        norm = torch.where(degrees > 0, degrees.rsqrt(), 0)
-        # A node's own term is added exactly, so a drawn loop must not count again.
-        weights = norm[block.indices].masked_fill(is_loop(block), 0)
-        if block.edge_weight is not None:
-            weights = weights * block.edge_weight
-        own = slice(block.num_dst)
-        total = neighbour_sum(x, block, weights) + (loop_weights * norm)[own, None] * x[own]
-        return self.lin(total * norm[own, None]) + self.bias
+    def forward(self, x: Tensor, block: Block, activation: Activation = IDENTITY) -> Tensor:
+        dtype, own, weights = _weight_type(x), slice(block.num_dst), None
+        norm, loop_weights = (
+            block._of_sources(terms).to(dtype).unsqueeze(1) for terms in block._origin.graph.gcn_terms
+        )
+        if block.aggregate is None:
+            # A node's own term is added exactly, so a drawn loop must not count again.
+            weights = norm.index_select(0, block.indices).masked_fill(_is_loop(block).unsqueeze(1), 0)
+            if block.edge_weight is not None:
+                weights = weights * block.edge_weight.unsqueeze(1)
+        scale, own_weights = sampling_scale(block, dtype) * norm[own], loop_weights[own] * norm[own].square()
+        return dense([_sum_with_own(x, block, weights, scale, own_weights)], self.lin.weight, self.bias, activation)
 
 
 class GinLayer(nn.Module):
@@ -75,7 +114,8 @@ class GinLayer(nn.Module):
         self.nn = mlp
 
     def forward(self, x: Tensor, block: Block) -> Tensor:
-        return self.nn(neighbour_sum(x, block) + x[: block.num_dst])
+        scale = sampling_scale(block, _weight_type(x))
+        return self.nn(_sum_with_own(x, block, None, scale, torch.ones_like(scale)))
 
 
 class SumLayer(nn.Module):
@@ -84,7 +124,7 @@ class SumLayer(nn.Module):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
         self.norm = BatchNorm(2 * in_channels)
-        self.lin = nn.Linear(2 * in_channels, out_channels)
+        self.lin = Linear(2 * in_channels, out_channels)
 
     def forward(self, x: Tensor, block: Block) -> Tensor:
         return self.lin(self.norm(torch.cat([x[: block.num_dst], neighbour_sum(x, block)], dim=1)))
@@ -108,27 +148,25 @@ class GatLayer(nn.Module):
         nn.init.uniform_(self.att_dst, -bound, bound)
         nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, block: Block) -> Tensor:
-        values = self.lin(x).unflatten(1, self.att_src.shape[1:])
-        own_values = values[: block.num_dst]
-        edge_shares, own_shares = self._attention(
-            (values * self.att_src).sum(2), (own_values * self.att_dst).sum(2), block
-        )
-        heads = [
-            drawn_sum(head.contiguous(), block, shares.contiguous())
-            for head, shares in zip(values.unbind(1), edge_shares.unbind(1), strict=True)
-        ]
-        return (torch.stack(heads, 1) + own_shares.unsqueeze(2) * own_values).flatten(1) + self.bias
+    def forward(self, x: Tensor, block: Block, activation: Activation = IDENTITY) -> Tensor:
+        """The linear map comes after each head's sum, so that only destinations pay for it."""
+        heads = self.att_src.shape[1]
+        vectors = torch.cat([self.att_src, self.att_dst]).unsqueeze(3)
+        folded = (vectors * self.lin.weight.unflatten(0, (heads, -1))).sum(2).flatten(0, 1)
+        as_source, as_destination = dense([x], folded).to(_weight_type(x)).split(heads, 1)
+        edge_shares, own_shares = self._attention(as_source.contiguous(), as_destination[: block.num_dst], block)
+        sums = Aggregation(block.indptr, block.indices, edge_shares, own_weights=own_shares)(x)
+        return dense([sums], self.lin.weight, self.bias, activation, heads)
 
     @staticmethod
     def _attention(as_source: Tensor, as_destination: Tensor, block: Block) -> tuple[Tensor, Tensor]:
         """A softmax over each destination's edges and itself: [edges, heads] and [destinations, heads]."""
         destinations = block._destinations
         own = F.leaky_relu(as_source[: block.num_dst] + as_destination, 0.2)
-        edges = F.leaky_relu(as_source.index_select(0, block.indices) + per_edge(as_destination, block), 0.2)
-        edges = edges.masked_fill(is_loop(block).unsqueeze(1), -math.inf)
+        edges = F.leaky_relu(as_source.index_select(0, block.indices) + _per_edge(as_destination, block), 0.2)
+        edges = edges.masked_fill(_is_loop(block).unsqueeze(1), -math.inf)
         largest = own.detach().scatter_reduce(0, destinations.unsqueeze(1).expand_as(edges), edges.detach(), "amax")
-        scale = per_edge(sampling_scale(block, own.dtype), block).unsqueeze(1)
-        own, edges = (own - largest).exp(), (edges - per_edge(largest, block)).exp() * scale
+        scale = _per_edge(sampling_scale(block, own.dtype), block)
+        own, edges = (own - largest).exp(), (edges - _per_edge(largest, block)).exp() * scale
         total = own.index_add(0, destinations, edges)
-        return edges / per_edge(total, block), own / total
+        return edges / _per_edge(total, block), own / total

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fast_trainer.core._errors import InputError
 from fast_trainer.data._graph import Graph
 from fast_trainer.sampling._hops import Hop
 
@@ -19,17 +20,19 @@ class BlockOrigin:
     hop: Hop
     sources: np.ndarray
     unpacks_edge_ids: bool
+    is_fused: bool = False
 
 
 class Block:
     """One layer's sampled edges, in positions of `batch.n_id`.
 
     Destination i is also source i, and its edges come from `indices[indptr[i]:indptr[i + 1]]`.
-    A block unpacks as `(edge_index, e_id, (num_src, num_dst))`.
+    A block unpacks as `(edge_index, e_id, (num_src, num_dst))`. A fused one has `aggregate` in place of edges.
     """
 
-    def __init__(self, _indptr: Tensor, _indices: Tensor, _origin: BlockOrigin, /) -> None:
-        self._indptr, self._indices, self._origin = _indptr, _indices, _origin
+    def __init__(self, _indptr: Tensor, _content: Tensor, _origin: BlockOrigin, /) -> None:
+        """The content is the indices, or the aggregate."""
+        self._indptr, self._content, self._origin = _indptr, _content, _origin
 
     @property
     def indptr(self) -> Tensor:
@@ -37,7 +40,14 @@ class Block:
 
     @property
     def indices(self) -> Tensor:
-        return self._indices
+        if self._origin.is_fused:
+            raise InputError("A fused block has no edges; read its `aggregate`, or do not fuse.")
+        return self._content
+
+    @property
+    def aggregate(self) -> Tensor | None:
+        """Each destination's neighbours, reduced as the model's `first_hop` says. None unless fused."""
+        return self._content if self._origin.is_fused else None
 
     @property
     def num_src(self) -> int:
@@ -54,7 +64,7 @@ class Block:
     @cached_property
     def edge_index(self) -> Tensor:
         """[2, edges]: sources, then destinations."""
-        return torch.stack([self._indices, self._destinations])
+        return torch.stack([self.indices, self._destinations])
 
     @cached_property
     def src_id(self) -> Tensor:
@@ -93,22 +103,26 @@ class Block:
         return tuple(self)[index]
 
     def __repr__(self) -> str:
-        return f"Block(num_src={self.num_src}, num_dst={self.num_dst}, edges={len(self._indices)})"
+        return f"Block(num_src={self.num_src}, num_dst={self.num_dst}, edges={int(self._indptr[-1])})"
 
     @cached_property
     def _destinations(self) -> Tensor:
-        return torch.repeat_interleave(self._indptr.diff(), output_size=len(self._indices))
+        return torch.repeat_interleave(self._indptr.diff(), output_size=len(self.indices))
 
     @cached_property
     def _stored_positions(self) -> np.ndarray:
         origin = self._origin
         return origin.graph.native().drawn_edges(origin.sources[: self.num_dst], origin.hop.native())
 
+    def _fused(self, aggregate: Tensor) -> "Block":
+        origin = replace(self._origin, sources=self._origin.sources[: self.num_dst], is_fused=True)
+        return Block(self._indptr, aggregate, origin)
+
     def _of_sources(self, per_node: np.ndarray) -> Tensor:
         return self._beside_edges(per_node[self._origin.sources])
 
     def _beside_edges(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._indices.device)
+        return torch.from_numpy(values).to(self._indptr.device)
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Block":
-        return Block(change(self._indptr), change(self._indices), self._origin)
+        return Block(change(self._indptr), change(self._content), self._origin)

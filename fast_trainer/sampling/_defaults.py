@@ -8,6 +8,8 @@ FANOUTS_HELP = (
     "(default: 15,10,5; subgraphs: 200)"
 )
 BATCH_SIZE_HELP = "examples a step, over all ranks (default: 1024, less on small graphs; subgraphs: 32)"
+FUSE = ("auto", "on", "off")
+FUSE_HELP = "sum the outermost hop where its rows are stored: auto (where that is exact), on or off"
 
 # A small graph would otherwise get too few updates to learn anything.
 _LEAST_STEPS, _LEAST_BATCH = 8, 32

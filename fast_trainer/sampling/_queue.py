@@ -4,12 +4,13 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fast_trainer import _native
 from fast_trainer.data._contents import Contents, Ragged
+from fast_trainer.sampling._first_hop import FirstHop
 from fast_trainer.sampling._hops import Hop
 
 
@@ -26,10 +27,34 @@ class Step(NamedTuple):
     whole: GlobalBatch | None = None
 
 
+class Sampled(Protocol):
+    @property
+    def step(self) -> Step: ...
+
+    @property
+    def nodes(self) -> np.ndarray: ...
+
+    @property
+    def reads(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The nodes whose rows it needs. If fused, its own and then each edge's source, with the edges' offsets."""
+
+
 class Prepared(NamedTuple):
     arrays: _native.PreparedBatch
     step: Step
     seed_ptr: np.ndarray
+    fused: bool
+
+    @property
+    def nodes(self) -> np.ndarray:
+        return self.arrays.nodes()
+
+    @property
+    def reads(self) -> tuple[np.ndarray, np.ndarray | None]:
+        if not self.fused:
+            return self.nodes, None
+        indptr, nodes, _ = self.arrays.hops()[-1]
+        return nodes, indptr
 
 
 @dataclass(frozen=True)
@@ -38,12 +63,16 @@ class StepQueue:
     subgraphs: Ragged | None
     num_threads: int
     prefetch: int
+    fused: bool
 
     @classmethod
-    def of_samples(cls, contents: Contents, num_hops: int, num_threads: int) -> "StepQueue":
+    def of_samples(
+        cls, contents: Contents, num_hops: int, num_threads: int, first_hop: FirstHop | None = None
+    ) -> "StepQueue":
         """Gathers neither features nor labels."""
-        maker = _native.BatchMaker(contents.graph.native(), None, None, False, num_hops, num_threads + 4)
-        return cls(maker, contents.subgraphs, num_threads, num_threads + 1)
+        fused = None if first_hop is None else first_hop.native()
+        maker = _native.BatchMaker(contents.graph.native(), None, None, False, num_hops, num_threads + 4, fused)
+        return cls(maker, contents.subgraphs, num_threads, num_threads + 1, fused is not None)
 
     def prepared(self, steps: Iterable[Step]) -> Generator[Prepared, None, None]:
         """The threads live from the first batch until the generator ends or is closed."""
@@ -62,7 +91,7 @@ class StepQueue:
                 if not submitted:
                     return
                 # Handed over through a list, so that this frame does not keep the buffers.
-                ready = [Prepared(queue.take(), *submitted.popleft())]
+                ready = [Prepared(queue.take(), *submitted.popleft(), self.fused)]
                 fill(self.prefetch)
                 yield ready.pop()
         finally:

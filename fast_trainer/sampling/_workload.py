@@ -7,6 +7,7 @@ import numpy as np
 
 from fast_trainer import _native
 from fast_trainer.core._book import RangePartitionBook
+from fast_trainer.core._errors import InputError
 from fast_trainer.data._contents import Contents
 from fast_trainer.sampling._hops import hops_of_step
 from fast_trainer.sampling._keys import Purpose, random_key
@@ -27,6 +28,7 @@ class Workload:
     shuffle: bool = True
     drop_last: bool = False
     replace: bool = False
+    labor: bool = False
     replay: bool = False
     evaluation: bool = False
     """Draws the same neighbours in every step and epoch, so a result does not depend on its batch."""
@@ -34,6 +36,8 @@ class Workload:
     num_ranks: int = 1
 
     def __post_init__(self) -> None:
+        if self.labor and self.replace:
+            raise InputError("labor draws without replacement; leave out labor or replace.")
         if self.is_partitioned:
             self.contents.book.merged(self.num_ranks)
 
@@ -80,7 +84,7 @@ class Workload:
             whole = GlobalBatch(self.examples[positions], self._ranks_of(positions))
             yield Step(
                 whole.examples[whole.ranks == self.rank],
-                hops_of_step(self.fanouts, self.replace, key),
+                hops_of_step(self.fanouts, self.replace, key, self.labor),
                 self._recordings[step] if self.replay else None,
                 whole,
             )

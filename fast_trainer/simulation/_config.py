@@ -17,6 +17,7 @@ from fast_trainer.core._options import (
     each,
     fanout_list,
     not_negative,
+    one_of,
     option,
     positive,
     random_seed,
@@ -24,7 +25,7 @@ from fast_trainer.core._options import (
     thread_count,
     whole,
 )
-from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, EPOCHS, FANOUTS_HELP
+from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, EPOCHS, FANOUTS_HELP, FUSE, FUSE_HELP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,9 @@ class SimulateConfig:
     seed: int = option(0, "as for train", random_seed)
     replace: bool = option(False, "as for train", boolean)
     drop_last: bool = option(False, "as for train", boolean)
+    labor: bool = option(False, "as for train", boolean)
+    model: str = option("sage", "the model to be trained, which decides what --fuse does", text)
+    fuse: str = option("auto", FUSE_HELP, one_of(*FUSE), "WHEN")
     replay: bool = option(False, "as for train", boolean)
     row_bytes: int | None = option(None, "size of a feature row (default: the dataset's)", whole(1))
     bandwidth: float = option(10.0, "each rank's link, in Gbit/s in each direction", positive, "GBIT")

@@ -17,7 +17,9 @@ from fast_trainer.core._machine import usable_cores
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._dataset import Dataset
 from fast_trainer.data._graph import index_dtype
+from fast_trainer.models._registry import build_model
 from fast_trainer.sampling._defaults import sampling_options
+from fast_trainer.sampling._first_hop import FirstHop, chosen_fusion
 from fast_trainer.sampling._queue import StepQueue
 from fast_trainer.sampling._workload import Workload
 from fast_trainer.simulation._config import SimulateConfig
@@ -25,6 +27,7 @@ from fast_trainer.simulation._tally import Costs, Tally
 
 _MOST_DEFAULT_THREADS = 8
 _Tallies = dict[tuple[str, float], Tally]
+_Counter = tuple[Directory[None], Callable[[_native.FetchPlan], None]]
 
 
 def simulate(dataset: Dataset, config: SimulateConfig) -> list[dict[str, Any]]:
@@ -36,18 +39,29 @@ def simulate(dataset: Dataset, config: SimulateConfig) -> list[dict[str, Any]]:
     own_rows = workload.owners.sizes if workload.fetches else [dataset.num_nodes]
     tallies = {key: Tally(own_rows) for key in product(config.cache, config.cache_size)}
     threads = config.threads or min(usable_cores(), _MOST_DEFAULT_THREADS)
-    queue = StepQueue.of_samples(contents, len(workload.fanouts), threads)
+    queue = StepQueue.of_samples(contents, len(workload.fanouts), threads, _first_hop(dataset, config, workload))
+    inputs = contents.model_inputs
+    row_bytes = config.row_bytes or inputs.row_bytes
+    sum_bytes = row_bytes * 4 * inputs.width // inputs.row_bytes
+    costs = Costs(row_bytes, sum_bytes, index_dtype(dataset.num_nodes).itemsize, config.bandwidth * 1e9 / 8)
     total = workload.num_ranks * config.epochs * len(workload)
     with progress_bar("simulating", total, "batch", disable=not config.progress) as bar:
         for rank in range(workload.num_ranks):
-            simulation = _RankSimulation if workload.fetches else _LocalSimulation
-            simulation(dataclasses.replace(workload, rank=rank), config, tallies).run(queue, bar.update)
-    costs = Costs(
-        config.row_bytes or contents.model_inputs.row_bytes,
-        index_dtype(dataset.num_nodes).itemsize,
-        config.bandwidth * 1e9 / 8,
-    )
+            own = dataclasses.replace(workload, rank=rank)
+            if workload.fetches:
+                _RankSimulation(own, config, queue, costs.sum_cost, tallies).run(bar.update)
+            else:
+                _count_local(own, config, queue, tallies, bar.update)
     return [{"cache": name, "cache_size": size, **tally.report(costs)} for (name, size), tally in tallies.items()]
+
+
+def _first_hop(dataset: Dataset, config: SimulateConfig, workload: Workload) -> FirstHop | None:
+    if config.fuse == "off":
+        return None
+    model = build_model(config.model, dataset.in_channels, 8, dataset.num_classes or 2, len(workload.fanouts))
+    kind = chosen_fusion(config.fuse, model, workload.contents)
+    # The weights change no plan.
+    return None if kind is None else FirstHop.of("sum", workload.contents)
 
 
 def _workload(dataset: Dataset, config: SimulateConfig) -> Workload:
@@ -62,58 +76,66 @@ def _workload(dataset: Dataset, config: SimulateConfig) -> Workload:
         seed=config.seed,
         drop_last=config.drop_last,
         replace=config.replace,
+        labor=config.labor,
         replay=config.replay,
         num_ranks=config.ranks or len(contents.book),
     )
 
 
-class _LocalSimulation:
-    """A rank that has every row."""
-
-    def __init__(self, workload: Workload, config: SimulateConfig, tallies: _Tallies) -> None:
-        self._workload, self._config, self._tallies = workload, config, tallies
-
-    def run(self, queue: StepQueue, on_batch: Callable[[], Any]) -> None:
-        for epoch in range(self._config.epochs):
-            for prepared in queue.prepared(self._workload.steps(epoch)):
-                for tally in self._tallies.values():
-                    tally.local_rows += len(prepared.arrays.nodes())
-                on_batch()
+def _count_local(
+    workload: Workload, config: SimulateConfig, queue: StepQueue, tallies: _Tallies, on_batch: Callable[[], Any]
+) -> None:
+    """For a rank that has every row."""
+    for epoch in range(config.epochs):
+        for prepared in queue.prepared(workload.steps(epoch)):
+            for tally in tallies.values():
+                tally.local_rows += len(prepared.reads[0])
+            on_batch()
 
 
 class _RankSimulation:
-    def __init__(self, workload: Workload, config: SimulateConfig, tallies: _Tallies) -> None:
-        self._workload, self._config, self._tallies = workload, config, tallies
-        self._counters: list[tuple[Directory[None], Callable[[_native.FetchPlan], None]]] = []
-        rankings: dict[str, np.ndarray] = {}
-        for (name, size), tally in tallies.items():
+    def __init__(
+        self, workload: Workload, config: SimulateConfig, queue: StepQueue, sum_cost: float, tallies: _Tallies
+    ) -> None:
+        self._workload, self._config, self._queue, self._sum_cost = workload, config, queue, sum_cost
+        self._tallies = tallies
+
+    def run(self, on_batch: Callable[[], Any]) -> None:
+        workload, rankings, counters = self._workload, dict[str, np.ndarray](), []
+        for (name, size), tally in self._tallies.items():
             if name != ORACLE:
                 scored_by = "vip" if name == LOOKAHEAD else name
                 if scored_by not in rankings:
                     rankings[scored_by] = ranking_of(scored_by, workload)
-                self._add_cache(rankings[scored_by], size, config.cache_window * (name == LOOKAHEAD), tally)
-        self._oracle = _Oracle(workload) if ORACLE in config.cache else None
-        if self._oracle is not None:
-            self._counters.append((Directory(workload.owners, workload.rank), self._oracle.add))
+                counters.append(self._counter(rankings[scored_by], size, name == LOOKAHEAD, tally))
+        sizes = {size: tally for (name, size), tally in self._tallies.items() if name == ORACLE}
+        oracle = _Oracle(workload) if sizes else None
+        self._sample(counters, oracle, on_batch)
+        if oracle is not None and self._queue.fused:
+            # Which sums are sent depends on what is cached, so the counts do not give the traffic.
+            counters = [self._counter(oracle.ranking(), size, False, tally) for size, tally in sizes.items()]
+            self._sample(counters, None, lambda: None)
+        elif oracle is not None:
+            for size, tally in sizes.items():
+                oracle.settle(size, tally)
 
-    def run(self, queue: StepQueue, on_batch: Callable[[], Any]) -> None:
-        for epoch in range(self._config.epochs):
-            for prepared in queue.prepared(self._workload.steps(epoch)):
-                nodes = prepared.arrays.nodes()
-                for directory, count in self._counters:
-                    _count_all(directory.add(None, nodes), count)
-                on_batch()
-            for directory, count in self._counters:
-                _count_all(directory.finish(), count)
-        for (name, size), tally in self._tallies.items():
-            if name == ORACLE and self._oracle is not None:
-                self._oracle.settle(size, tally)
-
-    def _add_cache(self, ranking: np.ndarray, size: float, window: int, tally: Tally) -> None:
-        workload = self._workload
+    def _counter(self, ranking: np.ndarray, size: float, looks_ahead: bool, tally: Tally) -> _Counter:
+        workload, window = self._workload, self._config.cache_window * looks_ahead
         directory = Directory[None](workload.owners, workload.rank, ranking, capacity_of(size, workload), window)
         tally.filled[workload.rank] = len(directory.first_held)
-        self._counters.append((directory, lambda plan: tally.add(workload.rank, plan)))
+        return directory, lambda plan: tally.add(workload.rank, plan)
+
+    def _sample(self, counters: list[_Counter], oracle: "_Oracle | None", on_batch: Callable[[], Any]) -> None:
+        for epoch in range(self._config.epochs):
+            for prepared in self._queue.prepared(self._workload.steps(epoch)):
+                nodes, indptr = prepared.reads
+                for directory, count in counters:
+                    _count_all(directory.add(None, nodes, indptr, self._sum_cost), count)
+                if oracle is not None:
+                    oracle.add(nodes)
+                on_batch()
+            for directory, count in counters:
+                _count_all(directory.finish(), count)
 
 
 def _count_all(plans: Iterable[tuple[None, _native.FetchPlan]], count: Callable[[_native.FetchPlan], None]) -> None:
@@ -126,20 +148,25 @@ class _Oracle:
 
     def __init__(self, workload: Workload) -> None:
         self._workload, self._local_rows = workload, 0
+        self._uncached = Directory[None](workload.owners, workload.rank)
         self._requests, self._uses = np.zeros((2, workload.contents.graph.num_nodes), np.int64)
 
-    def add(self, plan: _native.FetchPlan) -> None:
+    def add(self, nodes: np.ndarray) -> None:
+        ((_, plan),) = self._uncached.add(None, nodes)
         requests, rows = plan.requests(), plan.rows()
         num_own = self._workload.owners.sizes[self._workload.rank]
         self._local_rows += plan.num_local
         self._requests[requests] += 1
         self._uses[requests] += np.bincount(rows[rows >= num_own] - num_own, minlength=len(requests))
 
+    def ranking(self) -> np.ndarray:
+        return remote_ranking(where_positive(self._requests), self._workload.local_nodes)
+
     def settle(self, size: float, tally: Tally) -> None:
         workload, requests = self._workload, self._requests.copy()
-        held = remote_ranking(where_positive(requests), workload.local_nodes)[: capacity_of(size, workload)]
+        held = self.ranking()[: capacity_of(size, workload)]
         requests[held] = 0
         tally.local_rows += self._local_rows
         tally.cached_rows += int(self._uses[held].sum())
-        tally.filled[workload.rank], tally.fetched[workload.rank] = len(held), requests.sum()
-        tally.served += [requests[workload.owners[owner]].sum() for owner in range(workload.num_ranks)]
+        tally.filled[workload.rank], tally.fetched[0, workload.rank] = len(held), requests.sum()
+        tally.served[0] += [requests[workload.owners[owner]].sum() for owner in range(workload.num_ranks)]

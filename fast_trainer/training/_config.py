@@ -31,7 +31,7 @@ from fast_trainer.core._options import (
 )
 from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, NPROC_HELP, TIMEOUT_HELP, timeout_seconds
 from fast_trainer.models._registry import BUILT_IN_MODELS
-from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, EPOCHS, FANOUTS_HELP, sampling_options
+from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, EPOCHS, FANOUTS_HELP, FUSE, FUSE_HELP, sampling_options
 
 METRICS = ("accuracy", "micro_f1", "binary_f1", "auroc", "pr_auc", "rmse", "mae", "loss")
 
@@ -41,7 +41,7 @@ FREE_ON_RESUME = frozenset(
     {"epochs", "patience", "valid_batch_size", "test_fanouts", "test_batch_size", "test_inference"}
     | {"device", "threads", "sampler_threads", "prefetch", "device_prefetch"}
     | {"checkpoint_seconds", "checkpoint_steps", "progress"}
-    | {"nproc", "timeout", "cache", "cache_size", "cache_window", "device_fraction"}
+    | {"nproc", "timeout", "cache", "cache_size", "cache_window", "device_fraction", "fuse", "sampler"}
 )
 """The options that may differ from those a run was started with."""
 
@@ -77,6 +77,7 @@ class TrainConfig:
     batch_size: int | None = option(None, BATCH_SIZE_HELP, whole(1))
     replace: bool = option(False, "draw training neighbours with replacement", boolean)
     drop_last: bool = option(False, "leave out an epoch's last batch if it is short", boolean)
+    labor: bool = option(False, "approximate: draw overlapping training neighbours (LABOR-0)", boolean)
     replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
 
     epochs: int = option(EPOCHS, "passes over the training split", whole(1))
@@ -118,6 +119,11 @@ class TrainConfig:
     device_fraction: float = option(0.0, "share of the local rows, hottest first, kept on the device", share, "F")
 
     device: str = option("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one", text, "D")
+    fuse: str = option("auto", FUSE_HELP, one_of(*FUSE), "WHEN")
+    sampler: str = option("cpu", "cpu, or cuda to sample and gather on the GPU", one_of("cpu", "cuda"), "WHERE")
+    precision: str = option(
+        "float32", "or bfloat16, approximate: autocast in training", one_of("float32", "bfloat16"), "TYPE"
+    )
     threads: int | None = option(None, "compute threads (default: torch's choice)", thread_count)
     sampler_threads: int | None = option(None, "threads that prepare batches (default: by --threads)", thread_count)
     prefetch: int | None = option(

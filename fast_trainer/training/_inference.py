@@ -17,6 +17,7 @@ from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._dataset import Dataset
 from fast_trainer.distributed._job import Job, current_job
 from fast_trainer.loading._loader import EvaluationLoader
+from fast_trainer.sampling._first_hop import chosen_fusion
 from fast_trainer.training._config import Sampling, TrainConfig
 from fast_trainer.training._layerwise import LayerwisePass
 from fast_trainer.training._learner import Learner, embedding_among, has_layer_hooks
@@ -64,6 +65,7 @@ class Inference:
     dataset: Dataset
     seed: int
     loader_options: dict[str, Any]
+    fuse: str
     progress: bool = False
     embeddings: bool = False
     recode: Callable[[Tensor], Tensor] | None = None
@@ -71,7 +73,7 @@ class Inference:
 
     def sampled(self, examples: np.ndarray, how: Sampling) -> Iterable[Result]:
         """May be iterated again after more training, and then reuses its buffers."""
-        options = {"shuffle": False, "seed": self.seed, **self.loader_options}
+        options = {"shuffle": False, "seed": self.seed, "fuse": self._fusion, **self.loader_options}
         loader = EvaluationLoader(self.dataset, examples, how.fanouts, how.batch_size, **options)
         return _Repeatable(lambda: self._sampled(loader, len(examples)))
 
@@ -103,8 +105,14 @@ class Inference:
         (batch,) = EvaluationLoader(self.dataset, seeds, [1] * num_layers, 2, **options)
         # The rows may be on another machine, and their values do not matter.
         x = torch.ones(len(batch.n_id), self.dataset.in_channels, device=batch.n_id.device)
+        if self._fusion is not None:
+            x, batch.blocks[0] = x[: batch.blocks[0].num_dst], batch.blocks[0]._fused(x[: batch.blocks[0].num_dst])
         self.learner.eval()
         self._apply(Batch(**batch, x=x))
+
+    @property
+    def _fusion(self) -> str | None:
+        return None if self.recode else chosen_fusion(self.fuse, self.learner.model, self.dataset._contents)
 
     @property
     def _shows_bar(self) -> bool:

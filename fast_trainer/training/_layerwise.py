@@ -88,7 +88,7 @@ class LayerwisePass:
         prefetch = options["num_threads"] + 1 if options["prefetch"] is None else options["prefetch"]
         if job.size > 1 and len(inputs.book) > 1:
             owners = inputs.book.merged(job.size)
-            remote = RemoteRows(Owners(inputs, owners, job, prefetch + 2), Directory(owners, job.rank))
+            remote = RemoteRows(Owners(inputs, owners, job, None, prefetch + 2), Directory(owners, job.rank))
         sources = Sources(graph=self.contents.graph, features=inputs, remote=remote)
         steps = list(self._steps(nodes, inputs.width))
         steps += [Step(nodes[:0], [_ALL_NEIGHBOURS])] * (max(job.gather(len(steps))) - len(steps))

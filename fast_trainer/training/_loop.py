@@ -135,7 +135,11 @@ class Loop:
         key = random_key(trial.seed, Purpose.DROPOUT, len(self._history), self._current.step)
         seed_torch(_native.derive(key, trial.job.rank), trial.device)
         with timer.on_device("forward"):
-            loss, weight = trial.learner.task.loss(trial.reducer.forward(batch), batch.y)
+            with torch.autocast(trial.device.type, torch.bfloat16, enabled=self._config.precision == "bfloat16"):
+                outputs = trial.reducer.forward(batch)
+            loss, weight = trial.learner.task.loss(
+                outputs.to(torch.promote_types(outputs.dtype, torch.float32)), batch.y
+            )
         with timer.on_device("backward"):
             self._optimizer.zero_grad()
             totals = trial.reducer.backward(loss, weight)

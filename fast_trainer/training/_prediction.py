@@ -118,7 +118,16 @@ class _Prediction:
         recode = recoder(self._record, self.dataset._contents, device, self.warnings)
         options, wants_embeddings = loader_options(self._trained, device), self._config.embeddings is not None
         learner = self._learner(weights).to(device)
-        return Inference(learner, self.dataset, facts["seed"], options, self._config.progress, wants_embeddings, recode)
+        return Inference(
+            learner,
+            self.dataset,
+            facts["seed"],
+            options,
+            self._trained.fuse,
+            self._config.progress,
+            wants_embeddings,
+            recode,
+        )
 
     def _learner(self, weights: dict[str, Tensor]) -> Learner:
         """A module that was handed to Trainer ready-made may have another width than its config says."""

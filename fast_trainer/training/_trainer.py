@@ -26,6 +26,9 @@ from fast_trainer.loading._device import usable_device
 from fast_trainer.loading._loader import Loader
 from fast_trainer.models._gnns import LayeredModel
 from fast_trainer.models._registry import BUILT_IN_MODELS
+from fast_trainer.models._workspace import WORKSPACE
+from fast_trainer.sampling._first_hop import chosen_fusion
+from fast_trainer.sampling._gpu import cuda_runtime
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.sampling._schedule import in_turns
 from fast_trainer.training._building import build_learner
@@ -129,7 +132,9 @@ class Trainer:
         name = "training" if config.trials == 1 else f"trial {index + 1}/{config.trials}"
         best, epochs = self._train(name, seed, learner, folder, job)
         job.lead(lambda: save_tensors(folder.weights, learner.weights(), seed=seed))
-        inference = Inference(learner, self._dataset, seed, loader_options(config, self._device), config.progress)
+        inference = Inference(
+            learner, self._dataset, seed, loader_options(config, self._device), config.fuse, config.progress
+        )
         results: Iterable[Result]
         if config.test_inference == "layerwise":
             results = inference.layerwise(self._examples["test"], len(training_of(config).fanouts), folder.path)
@@ -156,11 +161,14 @@ class Trainer:
             seed=seed,
             replace=config.replace,
             drop_last=config.drop_last,
+            labor=config.labor,
             replay=config.replay,
+            fuse=chosen_fusion(config.fuse, learner.model, self._dataset._contents),
+            sampler=config.sampler,
             device_fraction=config.device_fraction,
             **options,
         )
-        validation = Inference(learner, self._dataset, seed, options).sampled(
+        validation = Inference(learner, self._dataset, seed, options, config.fuse).sampled(
             self._evenly("valid"), validation_of(config)
         )
         trial = Trial(
@@ -185,7 +193,7 @@ class Trainer:
         seed_torch(key, self._device)
         learner = build_learner(config, self._record(), self._given_model).to(self._device)
         learner.task.adapt(self._labels.values[self._examples["train"]], config.class_weights)
-        inference = Inference(learner, self._dataset, 0, loader_options(config, self._device))
+        inference = Inference(learner, self._dataset, 0, loader_options(config, self._device), config.fuse)
         if config.test_inference == "layerwise":
             inference.check_layerwise()
         inference.dry_run(self._examples["train"], len(training_of(config).fanouts))
@@ -199,6 +207,10 @@ class Trainer:
     def _check_options(self) -> None:
         config, task, num_training = self._config, self._labels.task, len(self._examples["train"])
         check_strategy(config.cache)
+        if config.sampler == "cuda":
+            cuda_runtime(self._device)
+        if config.labor and config.replace:
+            raise InputError("--labor draws without replacement; leave out --labor or --replace.")
         if len(self._labels.names) == 1 and self._labels.has_classes:
             raise InputError(f"Every label is {self._labels.names[0]!r}, so there is nothing to learn.")
         if num_training == 0:
@@ -246,7 +258,7 @@ def _conclude(run: RunFolder, trials: list[TrialFolder]) -> tuple[dict[str, Any]
 
 @contextlib.contextmanager
 def torch_settings(threads: int | None, device: torch.device) -> Iterator[None]:
-    """Sets the thread count, and afterwards restores it and the caller's random state."""
+    """Sets the thread count, and afterwards restores it and the caller's random state, and frees reused memory."""
     before = torch.get_num_threads()
     try:
         torch.set_num_threads(threads or before)
@@ -254,6 +266,7 @@ def torch_settings(threads: int | None, device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
+        WORKSPACE.release()
 
 
 def _with_model(config: TrainConfig, model: nn.Module | str | None) -> TrainConfig:

@@ -19,7 +19,7 @@ from tests.helpers import as_lists, from_edges, loader_threads, needs_linux, ran
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("width", [1, 7, 8, 16, 17, 100, 1433])
-def test_features_and_labels_are_the_stored_rows(both_instruction_sets, dtype, width):
+def test_features_and_labels_are_the_stored_rows(each_instruction_set, dtype, width):
     x = torch.randn(200, width).to(dtype)
     dataset = random_dataset(x=x)
     for batch in ft.Loader(dataset, "train", [3, 3], 50):
@@ -30,7 +30,7 @@ def test_features_and_labels_are_the_stored_rows(both_instruction_sets, dtype, w
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_every_finite_16_bit_value_widens_exactly(both_instruction_sets, dtype):
+def test_every_finite_16_bit_value_widens_exactly(each_instruction_set, dtype):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, 64).nan_to_num(0, 0, 0)
     (batch,) = ft.Loader(from_edges([], len(x), x=x), np.arange(len(x)), [1], len(x), shuffle=False)
     assert torch.equal(batch.x.view(torch.int32), x.float().view(torch.int32))
@@ -79,7 +79,7 @@ def test_two_passes_can_be_open_at_once():
 @pytest.mark.parametrize("prefetch", [0, 1, 3])
 def test_no_more_than_prefetch_batches_are_asked_for_ahead(prefetch, monkeypatch):
     loader, keyed = ft.Loader(random_dataset(), "train", [2], 10, prefetch=prefetch), []
-    monkeypatch.setattr(loader, "_step_key", lambda epoch, step: keyed.append(step) or 0)
+    monkeypatch.setattr("fast_trainer.sampling._workload.random_key", lambda *place: keyed.append(place) or 0)
     assert [len(keyed) for _ in loader] == [min(taken + prefetch, 12) for taken in range(1, 13)]
 
 

@@ -3,8 +3,7 @@ import pytest
 import torch
 
 import fast_trainer as ft
-from fast_trainer.models._aggregate import neighbour_sum
-from fast_trainer.models._layers import GcnLayer, GinLayer
+from fast_trainer.models._layers import GcnLayer, GinLayer, neighbour_sum
 from tests.helpers import all_features, random_dataset, stored_edges
 from tests.models.full_graph import full_graph_outputs
 

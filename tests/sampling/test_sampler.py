@@ -29,7 +29,7 @@ def one_batch(dataset, seeds, fanouts, **options):
     narrow_ids=st.booleans(),
 )
 def test_batches_equal_the_slow_samplers(
-    both_instruction_sets, num_nodes, degree, fanouts, replace, seed, epoch, narrow_ids
+    each_instruction_set, num_nodes, degree, fanouts, replace, seed, epoch, narrow_ids
 ):
     dataset = random_dataset(num_nodes, degree, seed=seed)
     if narrow_ids:

@@ -11,7 +11,7 @@ from tests.helpers import sampled_nodes, shared_data, workload_of
 from tests.partition.test_partition import assert_balanced
 
 CACHES = ["none", "degree", "halo", "paths", "random-walk", "simulation", "vip", "oracle", "lookahead"]
-SMALL = ("--fanouts", "4,3", "--batch-size", 64, "--epochs", 2, "--seed", 5)
+SMALL = ("--fanouts", "4,3", "--batch-size", 64, "--epochs", 2, "--seed", 5, "--fuse", "off")
 
 
 def simulated(cli, *arguments):
@@ -95,6 +95,6 @@ def test_com_dblp(cli, tmp_path):
     facts = json.loads(cli("info", parts, "--json"))
     assert_balanced(facts)
     assert facts["edge_cut"] <= 0.11
-    results = simulated(cli, parts, "--epochs", 1, "--cache", "degree,vip,oracle,lookahead")
+    results = simulated(cli, parts, "--epochs", 1, "--fuse", "off", "--cache", "degree,vip,oracle,lookahead")
     degree, vip, oracle, lookahead = (row["remote_rows"] for row in results.values())
     assert vip <= 1.05 * oracle and vip < degree and 1.25 * lookahead <= vip

@@ -1,0 +1,80 @@
+#include "features/first_hop.h"
+
+#include "common/lanes.h"
+
+namespace ft {
+namespace {
+
+constexpr int64_t kBytesAhead = 4096;
+constexpr int64_t kDestinationsBetweenStopChecks = 1024;
+constexpr int64_t kRing = 64;
+
+float share_of(bool mean, int64_t count) { return mean && count > 0 ? 1.0f / static_cast<float>(count) : 1.0f; }
+
+}  // namespace
+
+Buffer FirstHop::reduce(Table table, std::span<const int64_t> indptr, std::span<const int64_t> rows,
+                        std::span<const float> weights, BufferPool& pool, const StopFlag& stop) const {
+  const int64_t num_edges = std::ssize(rows);
+  if (indptr.empty() || indptr[0] != 0 || indptr.back() != num_edges || !std::ranges::is_sorted(indptr) ||
+      (!weights.empty() && weights.size() != rows.size())) {
+    reject("A first hop's offsets, rows and weights do not fit each other.");
+  }
+  table.widening = stored;
+  const int64_t width = table.output_row_bytes() / sizeof(float), bytes = table.row_bytes;
+  Buffer result = pool.acquire((indptr.size() - 1) * width * sizeof(float));
+  if (width == 0) return result;
+  std::vector<float> widened(width);
+  dispatch_lanes(instructions(), [&]<int kLanes>() {
+    const int64_t ahead = std::clamp<int64_t>(kBytesAhead / bytes, 1, kRing / 2);
+    const std::byte* located[kRing];
+    const auto locate = [&](int64_t edge) {
+      if (edge >= num_edges) return;
+      const std::byte* const row = located[edge % kRing] = rows[edge] == kNoRow ? nullptr : table.row(rows[edge]);
+      if (row) prefetch_bytes(row, std::min(bytes, kBytesAhead));
+    };
+    for (int64_t edge = 0; edge < ahead; ++edge) locate(edge);
+    float* out = result.as<float>();
+    for (size_t d = 0; d + 1 < indptr.size(); ++d, out += width) {
+      if (d % kDestinationsBetweenStopChecks == 0) stop.check();
+      std::fill_n(out, width, 0.0f);
+      const float share = share_of(mean, indptr[d + 1] - indptr[d]);
+      for (int64_t edge = indptr[d]; edge < indptr[d + 1]; ++edge) {
+        locate(edge + ahead);
+        const std::byte* const row = located[edge % kRing];
+        if (!row) continue;
+        if (stored != Widening::kNone) widen_one(table, row, widened.data());
+        const float* const values = stored == Widening::kNone ? reinterpret_cast<const float*>(row) : widened.data();
+        Lanes<kLanes>::add_scaled(out, values, weights.empty() ? share : share * weights[edge], width);
+      }
+    }
+  });
+  return result;
+}
+
+Buffer FirstHop::partial_sums(const Graph& graph, const Table& own, int64_t first_own,
+                              std::span<const int64_t> destinations, const Hop& hop, SamplePools& scratch,
+                              BufferPool& pool) const {
+  for (const int64_t node : destinations) graph.check_node(node);
+  const StopFlag never;
+  const SampledHop drawn = draw_reads(graph, destinations, hop, weighting, scratch, 0, never);
+  const auto rows = drawn.indices.span<int64_t>().subspan(destinations.size());
+  for (int64_t& row : rows) row = row >= first_own && row - first_own < own.num_rows() ? row - first_own : kNoRow;
+  return FirstHop{weighting, false, stored}.reduce(own, drawn.indptr.span<int64_t>(), rows, drawn.weight_span(), pool,
+                                                   never);
+}
+
+void FirstHop::add_partial_sums(std::span<float> reduced, std::span<const int64_t> indptr,
+                                std::span<const int64_t> positions, std::span<const float> sums) const {
+  if (positions.empty()) return;
+  const size_t width = sums.size() / positions.size();
+  if (indptr.empty() || reduced.size() != (indptr.size() - 1) * width) reject("The partial sums have another width.");
+  for (size_t i = 0; i < positions.size(); ++i) {
+    const size_t d = positions[i];
+    if (d >= indptr.size() - 1) reject("There is no destination ", positions[i], ".");
+    Lanes<4>::add_scaled(reduced.data() + d * width, sums.data() + i * width, share_of(mean, indptr[d + 1] - indptr[d]),
+                         width);
+  }
+}
+
+}  // namespace ft

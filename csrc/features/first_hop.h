@@ -1,0 +1,32 @@
+// Input features need no gradient, so the first layer's neighbour sums can be taken
+// straight from where the rows are stored.
+#pragma once
+
+#include "features/gather.h"
+#include "sampling/sampler.h"
+
+namespace ft {
+
+// In place of a row that an owner's partial sum already holds.
+constexpr int64_t kNoRow = -1;
+
+struct FirstHop {
+  Weighting weighting;
+  bool mean = false;
+  Widening stored = Widening::kNone;
+
+  // A float32 row for each destination. rows[e] is edge e's row of the table; `weights` may be empty.
+  Buffer reduce(Table table, std::span<const int64_t> indptr, std::span<const int64_t> rows,
+                std::span<const float> weights, BufferPool& pool, const StopFlag& stop) const;
+
+  // An owner's answer: it repeats the draws of `destinations`, and sums over those
+  // sources that are in its table, which starts at node `first_own`.
+  Buffer partial_sums(const Graph& graph, const Table& own, int64_t first_own, std::span<const int64_t> destinations,
+                      const Hop& hop, SamplePools& scratch, BufferPool& pool) const;
+
+  // Adds row i of `sums` to row positions[i] of a result of `reduce`.
+  void add_partial_sums(std::span<float> reduced, std::span<const int64_t> indptr, std::span<const int64_t> positions,
+                        std::span<const float> sums) const;
+};
+
+}  // namespace ft

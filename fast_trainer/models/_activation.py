@@ -1,0 +1,70 @@
+"""Bias, ReLU and dropout in one pass."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fast_trainer import _native
+from fast_trainer.models._workspace import matrix, new_matrix, runs_natively
+
+
+class Activation(NamedTuple):
+    relu: bool = False
+    dropout: float = 0.0
+
+    def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self == IDENTITY or self.dropout == 1 or x.ndim != 2 or not runs_natively(x, bias):
+            return self.plain(x, bias)
+        return _activate(x, bias, self.relu, self.dropout, self.new_key())
+
+    def plain(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        x = x if bias is None else x + bias
+        return F.dropout(x.relu() if self.relu else x, self.dropout)
+
+    def new_key(self) -> int:
+        """From torch's generator, so that its seed decides what is dropped."""
+        return int(torch.randint(2**62, (), device="cpu")) if self.dropout else 0
+
+
+IDENTITY = Activation()
+
+
+def bias_row(bias: Tensor | None) -> Any:
+    return None if bias is None else matrix(bias.unsqueeze(0))
+
+
+@torch.library.custom_op("fast_trainer::activate", mutates_args=(), device_types="cpu")
+def _activate(x: Tensor, bias: Tensor | None, relu: bool, dropout: float, key: int) -> Tensor:
+    out, activation = new_matrix(*x.shape), _native.Activation(relu, dropout, key)
+    _native.activate(matrix(x), bias_row(bias), activation, out.numpy(), torch.get_num_threads())
+    return out
+
+
+@torch.library.custom_op("fast_trainer::gate", mutates_args=(), device_types="cpu")
+def gate(gradient: Tensor, result: Tensor, dropout: float) -> Tensor:
+    """The gradient through ReLU and dropout, which passes where their result is not 0."""
+    out = new_matrix(*result.shape)
+    _native.gate(matrix(gradient), matrix(result), 1 / (1 - dropout), out.numpy(), torch.get_num_threads())
+    return out
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, bias, ctx.relu, ctx.dropout, ctx.key = inputs
+    ctx.has_bias = bias is not None
+    if ctx.relu:
+        ctx.save_for_backward(output)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.relu:
+        of_x = gate(gradient, *ctx.saved_tensors, ctx.dropout)
+    else:
+        of_x = _activate(gradient, None, False, ctx.dropout, ctx.key)
+    return of_x, of_x.sum(0) if ctx.has_bias else None, None, None, None
+
+
+_activate.register_autograd(_backward, setup_context=_remember)
+_activate.register_fake(lambda x, *_: x.new_empty(x.shape))
+gate.register_fake(lambda gradient, *_: gradient.new_empty(gradient.shape))

@@ -1,0 +1,106 @@
+"""A linear layer and its activation as one operator, whose weight gradient skips zeros."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fast_trainer import _native
+from fast_trainer.models._activation import IDENTITY, Activation, bias_row, gate
+from fast_trainer.models._workspace import matrix, new_matrix, runs_natively
+
+
+def dense(
+    inputs: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: Activation = IDENTITY,
+    heads: int = 1,
+) -> Tensor:
+    """activation([inputs] @ weight.T + bias). With heads, each slice of the inputs gives one of the output."""
+    if inputs[0].ndim != 2 or not runs_natively(*inputs, weight, bias) or torch.is_autocast_enabled("cpu"):
+        return activation(plain_dense(inputs, weight, bias, heads))
+    if not activation.relu or activation.dropout == 1:
+        return activation(_dense(list(inputs), weight, bias, heads, False, 0.0, 0))
+    return _dense(list(inputs), weight, bias, heads, True, activation.dropout, activation.new_key())
+
+
+def plain_dense(inputs: Sequence[Tensor], weight: Tensor, bias: Tensor | None, heads: int) -> Tensor:
+    if heads > 1:
+        joined = torch.cat([x.unflatten(1, (heads, -1)) for x in inputs], 2)
+        out = torch.einsum("nhi,hoi->nho", joined, weight.unflatten(0, (heads, -1))).flatten(1)
+        return out if bias is None else out + bias
+    first, *others = weight.split([x.shape[-1] for x in inputs], 1)
+    return sum(map(F.linear, inputs[1:], others), F.linear(inputs[0], first, bias))
+
+
+def _by_head(array: np.ndarray | None, heads: int) -> list[Any]:
+    return [None] * heads if array is None else [array] if heads == 1 else np.hsplit(array, heads)
+
+
+def _inputs_by_head(inputs: list[Tensor], heads: int) -> list[list[np.ndarray]]:
+    return [list(slices) for slices in zip(*(_by_head(matrix(x), heads) for x in inputs), strict=True)]
+
+
+@torch.library.custom_op("fast_trainer::dense", mutates_args=(), device_types="cpu")
+def _dense(
+    inputs: list[Tensor], weight: Tensor, bias: Tensor | None, heads: int, relu: bool, dropout: float, key: int
+) -> Tensor:
+    out, threads = new_matrix(len(inputs[0]), len(weight)), torch.get_num_threads()
+    weights, biases, outs = (
+        np.vsplit(matrix(weight), heads),
+        _by_head(bias_row(bias), heads),
+        _by_head(out.numpy(), heads),
+    )
+    for head, slices in enumerate(_inputs_by_head(inputs, heads)):
+        activation = _native.Activation(relu, dropout, _native.derive(key, head))
+        _native.dense(slices, weights[head], biases[head], activation, outs[head], threads)
+    return out
+
+
+@torch.library.custom_op("fast_trainer::dense_weight_gradient", mutates_args=(), device_types="cpu")
+def _weight_gradient(
+    inputs: list[Tensor], gradient: Tensor, result: Tensor | None, heads: int, dropout: float
+) -> Tensor:
+    """Its last column is the bias's."""
+    out, threads = new_matrix(*_weight_gradient_shape(inputs, gradient, heads)), torch.get_num_threads()
+    gradients, results = _by_head(matrix(gradient), heads), _by_head(None if result is None else matrix(result), heads)
+    for head, rows in enumerate(np.vsplit(out.numpy(), heads)):
+        slices = _inputs_by_head(inputs, heads)[head]
+        _native.weight_gradient(slices, gradients[head], results[head], 1 / (1 - dropout), rows, threads)
+    return out
+
+
+def _weight_gradient_shape(inputs: list[Tensor], gradient: Tensor, heads: int) -> tuple[int, int]:
+    return gradient.shape[1], sum(x.shape[1] for x in inputs) // heads + 1
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    xs, weight, bias, ctx.heads, relu, ctx.dropout, _ = inputs
+    ctx.has_bias = bias is not None
+    ctx.save_for_backward(weight, output if relu else None, *xs)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    (weight, result, *inputs), heads = ctx.saved_tensors, ctx.heads
+    joint = _weight_gradient(inputs, gradient, result, heads, ctx.dropout)
+    wanted = ctx.needs_input_grad[0]
+    if result is not None and any(wanted):
+        gradient = gate(gradient, result, ctx.dropout)
+    of_inputs = [
+        _dense([gradient], own.unflatten(0, (heads, -1)).mT.flatten(0, 1), None, heads, False, 0.0, 0)
+        if is_wanted
+        else None
+        for own, is_wanted in zip(weight.split([x.shape[1] // heads for x in inputs], 1), wanted, strict=True)
+    ]
+    return of_inputs, joint[:, :-1], joint[:, -1] if ctx.has_bias else None, None, None, None, None
+
+
+_dense.register_autograd(_backward, setup_context=_remember)
+_dense.register_fake(lambda inputs, weight, *_: weight.new_empty(inputs[0].shape[0], weight.shape[0]))
+_weight_gradient.register_fake(
+    lambda inputs, gradient, result, heads, dropout: gradient.new_empty(_weight_gradient_shape(inputs, gradient, heads))
+)
