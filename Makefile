@@ -3,10 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.py pyproject.toml constraints.txt $(shell find csrc -type f -not -path 'csrc/tests/*')
 CORE := $(wildcard csrc/*/*.cpp)
+HEADERS := $(wildcard csrc/*/*.h)
+SANITIZERS := -pthread -fsanitize=address,undefined -fno-sanitize-recover=all
 # Packages are installed without compiling, so each new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint sanitize
+.PHONY: install demo test lint sanitize gpu
 
 install: $(VENV)/.installed
 
@@ -35,7 +37,19 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/lint-imports
 
 sanitize:
-	mkdir -p build
-	$(CXX) -std=c++20 -O1 -g -Wall -Wextra -Werror -pthread -Icsrc -DFT_EXACT_ALLOCATIONS -D_GLIBCXX_ASSERTIONS \
-		-fsanitize=address,undefined -fno-sanitize-recover=all $(CORE) -o build/core_test
-	build/core_test
+	$(MAKE) --no-print-directory --jobs 2 build/sanitized/core_test
+	build/sanitized/core_test
+
+build/sanitized/%.o: %.cpp $(HEADERS)
+	mkdir -p $(@D)
+	$(CXX) -std=c++20 -O1 -g -Wall -Wextra -Werror -Icsrc $(SANITIZERS) \
+		-DFT_EXACT_ALLOCATIONS -DFT_EMULATE_AVX512 -D_GLIBCXX_ASSERTIONS -c $< -o $@
+
+build/sanitized/core_test: $(CORE:%.cpp=build/sanitized/%.o)
+	$(CXX) $(SANITIZERS) $^ -ldl -o $@
+
+gpu: $(VENV)/.dev-installed
+	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
+	$(BIN)/python -m pytest -m gpu
+	test -d runs/products || $(BIN)/fast-trainer import synthetic:products --out runs/products
+	$(BIN)/python experiments/step_benchmark.py runs/products --also gpu gpu-sampler --threads 8

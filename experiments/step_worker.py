@@ -39,7 +39,7 @@ class DglModel(torch.nn.Module):
     def forward(self, x, blocks):
         for conv, block in zip(self.convs, blocks, strict=True):
             x = conv(block, x).flatten(1)
-            x = x if conv is self.convs[-1] else F.dropout(x.relu_(), DROPOUT, inplace=False)
+            x = x if conv is self.convs[-1] else F.dropout(x.relu_(), DROPOUT)
         return x
 
 
@@ -47,12 +47,13 @@ def dgl_peer(folder, seeds, model_name, reuse_buffer):
     import dgl
 
     data = PeerData(folder)
-    csc = (data.indptr.int(), data.indices.int(), torch.empty(0, dtype=torch.int32))
-    graph = dgl.graph(("csc", csc), num_nodes=len(data.x), idtype=torch.int32).formats("csc")
+    # With int32 ids, DGL 2.3 crashes on the blocks of its fused sampler.
+    csc = (data.indptr, data.indices.long(), torch.empty(0, dtype=torch.int64))
+    graph = dgl.graph(("csc", csc), num_nodes=len(data.x)).formats("csc")
     sampler = dgl.dataloading.NeighborSampler(FANOUTS[::-1], fused=True)
 
     def batches():
-        for batch in seeds[torch.randperm(len(seeds))].int().split(BATCH_SIZE):
+        for batch in seeds[torch.randperm(len(seeds))].split(BATCH_SIZE):
             nodes, _, blocks = sampler.sample_blocks(graph, batch)
             x, y = data.gather(nodes, batch) if reuse_buffer else (data.x.index_select(0, nodes), data.y[batch])
             yield x, blocks, y

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import settings
 
 from fast_trainer import _native
@@ -7,6 +8,11 @@ from tests.ranks import RankPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 class Cli:

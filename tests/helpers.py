@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import fast_trainer as ft
 from fast_trainer.partition._config import PartitionConfig
@@ -73,7 +72,7 @@ def read_summary(run):
 
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.gpu
 
 
 def node_ids(dataset):

@@ -1,13 +1,14 @@
 #include "features/first_hop.h"
 
-#include "common/lanes.h"
+#include "common/row_sum.h"
 
 namespace ft {
 namespace {
 
-constexpr int64_t kBytesAhead = 4096;
+constexpr int64_t kBytesAhead = 8192;
 constexpr int64_t kDestinationsBetweenStopChecks = 1024;
 constexpr int64_t kRing = 64;
+constexpr int64_t kWidenedRows = RowSum<4>::kMostWaiting + 1;
 
 float share_of(bool mean, int64_t count) { return mean && count > 0 ? 1.0f / static_cast<float>(count) : 1.0f; }
 
@@ -24,7 +25,7 @@ Buffer FirstHop::reduce(Table table, std::span<const int64_t> indptr, std::span<
   const int64_t width = table.output_row_bytes() / sizeof(float), bytes = table.row_bytes;
   Buffer result = pool.acquire((indptr.size() - 1) * width * sizeof(float));
   if (width == 0) return result;
-  std::vector<float> widened(width);
+  std::vector<float> widened(stored == Widening::kNone ? 0 : kWidenedRows * width);
   dispatch_lanes(instructions(), [&]<int kLanes>() {
     const int64_t ahead = std::clamp<int64_t>(kBytesAhead / bytes, 1, kRing / 2);
     const std::byte* located[kRing];
@@ -34,19 +35,25 @@ Buffer FirstHop::reduce(Table table, std::span<const int64_t> indptr, std::span<
       if (row) prefetch_bytes(row, std::min(bytes, kBytesAhead));
     };
     for (int64_t edge = 0; edge < ahead; ++edge) locate(edge);
+    int64_t num_widened = 0;
     float* out = result.as<float>();
     for (size_t d = 0; d + 1 < indptr.size(); ++d, out += width) {
       if (d % kDestinationsBetweenStopChecks == 0) stop.check();
-      std::fill_n(out, width, 0.0f);
+      RowSum<kLanes> sum(out, width);
       const float share = share_of(mean, indptr[d + 1] - indptr[d]);
       for (int64_t edge = indptr[d]; edge < indptr[d + 1]; ++edge) {
         locate(edge + ahead);
         const std::byte* const row = located[edge % kRing];
         if (!row) continue;
-        if (stored != Widening::kNone) widen_one(table, row, widened.data());
-        const float* const values = stored == Widening::kNone ? reinterpret_cast<const float*>(row) : widened.data();
-        Lanes<kLanes>::add_scaled(out, values, weights.empty() ? share : share * weights[edge], width);
+        const float* values = reinterpret_cast<const float*>(row);
+        if (stored != Widening::kNone) {
+          float* const slot = widened.data() + num_widened++ % kWidenedRows * width;
+          widen_one(table, row, slot);
+          values = slot;
+        }
+        sum.add(values, weights.empty() ? share : share * weights[edge]);
       }
+      sum.finish();
     }
   });
   return result;

@@ -2,15 +2,15 @@
 
 #include <numeric>
 
-#include "common/lanes.h"
 #include "common/memory.h"
+#include "common/row_sum.h"
 #include "common/team.h"
 
 namespace ft {
 namespace {
 
 constexpr int64_t kRowsPerTask = 512;
-constexpr int64_t kEdgesAhead = 4;
+constexpr int64_t kEdgesAhead = 8;
 constexpr int64_t kMostPrefetchedValues = 256;
 
 template <class Visit>
@@ -64,16 +64,15 @@ void Aggregation::check(int64_t num_sources) const {
 void aggregate(const Aggregation& how, Matrix x, OutMatrix out, int num_threads) {
   how.check(x.rows);
   out.expect(how.num_destinations(), how.heads * x.columns, "The output");
-  for_each_row(out.rows, num_threads, [=](auto lanes, int64_t d) {
-    std::fill_n(out[d], out.columns, 0.0f);
-    for (int64_t e = how.indptr[d]; e < how.indptr[d + 1]; ++e) {
-      if (e + kEdgesAhead < std::ssize(how.indices)) prefetch_row(x, how.indices[e + kEdgesAhead]);
-      for (int64_t h = 0; h < how.heads; ++h) {
-        lanes.add_scaled(out[d] + h * x.columns, x[how.indices[e]], weight_of(how, d, e, h), x.columns);
+  for_each_row(out.rows, num_threads, [=]<int kLanes>(Lanes<kLanes>, int64_t d) {
+    for (int64_t h = 0; h < how.heads; ++h) {
+      RowSum<kLanes> sum(out[d] + h * x.columns, x.columns);
+      for (int64_t e = how.indptr[d]; e < how.indptr[d + 1]; ++e) {
+        if (h == 0 && e + kEdgesAhead < std::ssize(how.indices)) prefetch_row(x, how.indices[e + kEdgesAhead]);
+        sum.add(x[how.indices[e]], weight_of(how, d, e, h));
       }
-    }
-    for (int64_t h = 0; how.own_weights && h < how.heads; ++h) {
-      lanes.add_scaled(out[d] + h * x.columns, x[d], how.own_weights[d][h], x.columns);
+      if (how.own_weights) sum.add(x[d], how.own_weights[d][h]);
+      sum.finish();
     }
   });
 }
@@ -91,20 +90,19 @@ void aggregate_backward(const Aggregation& how, Matrix gradient, Matrix of_desti
   Arrival* const arrivals = arrival_memory.reserve(num_edges);
   transpose(how, out.rows, starts, arrivals);
 
-  for_each_row(out.rows, num_threads, [=](auto lanes, int64_t s) {
-    std::fill_n(out[s], width, 0.0f);
+  for_each_row(out.rows, num_threads, [=]<int kLanes>(Lanes<kLanes>, int64_t s) {
+    RowSum<kLanes> sum(out[s], width);
     for (int64_t k = starts[s]; k < starts[s + 1]; ++k) {
       if (k + kEdgesAhead < num_edges) prefetch_row(gradient, arrivals[k + kEdgesAhead].destination);
       const auto [d, e] = arrivals[k];
-      for (int64_t h = 0; h < how.heads; ++h) {
-        lanes.add_scaled(out[s], gradient[d] + h * width, weight_of(how, d, e, h), width);
-      }
+      for (int64_t h = 0; h < how.heads; ++h) sum.add(gradient[d] + h * width, weight_of(how, d, e, h));
     }
-    if (s >= how.num_destinations()) return;
-    if (of_destinations) lanes.add_scaled(out[s], of_destinations[s], 1, width);
-    for (int64_t h = 0; how.own_weights && h < how.heads; ++h) {
-      lanes.add_scaled(out[s], gradient[s] + h * width, how.own_weights[s][h], width);
+    if (s < how.num_destinations()) {
+      if (of_destinations) sum.add(of_destinations[s], 1);
+      for (int64_t h = 0; how.own_weights && h < how.heads; ++h)
+        sum.add(gradient[s] + h * width, how.own_weights[s][h]);
     }
+    sum.finish();
   });
 }
 

@@ -1,32 +1,22 @@
 // Drives the core without Python, for `make sanitize`: random work checked against
 // plain code, damaged graphs, and queues that are abandoned half-way.
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <numeric>
-#include <random>
 #include <set>
+#include <utility>
 
 #include "common/cpu.h"
 #include "features/lookahead.h"
 #include "ids/text_table.h"
 #include "loading/batch_queue.h"
-
-#define CHECK(condition)                                                \
-  if (!(condition)) {                                                   \
-    std::fprintf(stderr, "line %d failed: %s\n", __LINE__, #condition); \
-    std::exit(1);                                                       \
-  }
+#include "tests/check.h"
 
 namespace ft {
 namespace {
 
-std::mt19937_64 generator(1);
 const StopFlag never;
-
-int64_t between(int64_t low, int64_t high) { return std::uniform_int_distribution(low, high)(generator); }
 
 struct RandomGraph {
   explicit RandomGraph(int64_t num_nodes) {
@@ -50,7 +40,10 @@ Job random_job(int64_t num_nodes, bool grouped) {
   job.examples = job.seeds;
   if (grouped) job.groups = {0, between(0, std::ssize(job.seeds)), std::ssize(job.seeds)};
   const int64_t fanouts[] = {-1, 0, 1, 3, 10, 70};
-  for (int hop = 0; hop < 2; ++hop) job.hops.push_back({fanouts[between(0, 5)], between(0, 3) == 0, generator()});
+  for (int hop = 0; hop < 2; ++hop) {
+    const int64_t method = between(0, 3);
+    job.hops.push_back({fanouts[between(0, 5)], method == 0, generator(), method == 1});
+  }
   return job;
 }
 
@@ -122,7 +115,7 @@ void gathers_stay_inside_their_rows() {
       const Table table = Table(2 * width, widening).append(data, 4).append(nullptr, 0).append(data + 8 * width, 5);
       std::vector<std::byte> results[2];
       for (const bool portable : {false, true}) {
-        force_portable(portable);
+        limit_instructions(portable ? Instructions::kPortable : Instructions::kAvx512);
         results[portable].resize(rows.size() * table.output_row_bytes());
         gather(table, rows, results[portable].data(), table.output_row_bytes(), never);
       }
@@ -173,7 +166,7 @@ void caches_give_each_node_its_row() {
         for (int64_t& node : window.emplace_back(between(0, 60))) node = between(0, 199);
         cache.announce(window.back());
       }
-      const FetchPlan plan = cache.plan(window.front());
+      const FetchPlan plan = cache.plan({window.front()});
       std::vector<int64_t> table(30);
       std::iota(table.begin(), table.end(), 40);
       table.insert(table.end(), held.begin(), held.end());
@@ -186,6 +179,47 @@ void caches_give_each_node_its_row() {
         continue;
       }
       for (size_t i = 0; i < plan.kept.size(); ++i) held[plan.slots[i]] = plan.requests[plan.kept[i]];
+    }
+  }
+}
+
+// Rank 0 of 3 gets each destination's sum from its own rows, fetched rows and partial sums.
+void fused_hops_sum_what_plain_ones_draw() {
+  const RandomGraph graph(300);
+  std::vector<float> features(300), scales(300, 2.0f);
+  std::iota(features.begin(), features.end(), 0.0f);
+  const std::vector<int64_t> owners{0, 100, 200, 300};
+  const auto table_of = [&](int64_t rank) { return Table(sizeof(float)).append(&features[owners[rank]], 100); };
+  SamplePools scratch(1, 1);
+  BufferPool pool(1);
+  for (int round = 0; round < 100; ++round) {
+    const FirstHop first{{nullptr, round % 2 ? scales.data() : nullptr}};
+    const Job job = random_job(300, false);
+    const Table all = Table(sizeof(float)).append(features.data(), 300);
+    const PreparedBatch fused = BatchMaker(graph.view(), {all, {}, false, first}, 2, 0).make(job, never);
+    const Sample plain = BatchMaker(graph.view(), {}, 2, 0).make(job, never).sample;
+    const SampledHop& hop = fused.sample.hops[1];
+    const auto indptr = hop.indptr.span<int64_t>(), nodes = plain.nodes.span<int64_t>();
+
+    const FetchPlan plan = RowCache(owners, 0, {}).plan({hop.indices.span<int64_t>(), indptr, 0.5 * between(1, 4)});
+    const std::vector<float> fetched(plan.requests.begin(), plan.requests.end());
+    const Buffer joint =
+        first.reduce(table_of(0).append(fetched.data(), fetched.size()), indptr,
+                     plan.rows.span<int64_t>().subspan(hop.num_sources), hop.weight_span(), pool, never);
+    for (size_t i = 0; i < plan.summed.size(); ++i) {
+      const int64_t owner = std::cmp_less(i, plan.sum_counts[1]) ? 1 : 2;
+      const auto node = nodes.subspan(plan.summed[i], 1);
+      const Buffer sum =
+          first.partial_sums(graph.view(), table_of(owner), owners[owner], node, job.hops[1], scratch, pool);
+      first.add_partial_sums(joint.span<float>(), indptr, {&plan.summed[i], 1}, sum.span<float>());
+    }
+    for (int64_t d = 0; d < hop.num_sources; ++d) {
+      float expected = 0;
+      for (int64_t e = indptr[d]; e < indptr[d + 1]; ++e) {
+        const int64_t source = nodes[plain.hops[1].indices.as<int64_t>()[e]];
+        expected += round % 2 ? 2 * source * (source != nodes[d]) : source;
+      }
+      CHECK(fused.aggregate->as<float>()[d] == expected && joint.as<float>()[d] == expected);
     }
   }
 }
@@ -217,10 +251,11 @@ void texts_are_numbered_as_a_map_would() {
 
 int main() {
   for (const bool portable : {false, true}) {
-    ft::force_portable(portable);
+    ft::limit_instructions(portable ? ft::Instructions::kPortable : ft::Instructions::kAvx512);
     ft::samples_follow_the_graph();
   }
-  ft::force_portable(false);
+  ft::layers_equal_plain_loops();
+  ft::fused_hops_sum_what_plain_ones_draw();
   ft::damage_is_refused_or_harmless();
   ft::queues_keep_order_and_stop_anywhere();
   ft::gathers_stay_inside_their_rows();

@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,6 +61,14 @@ def test_gradients_and_20_losses_do_not_depend_on_the_ranks(on_ranks, tiny_in_pa
     expected = trace(tiny_in_parts, options)
     assert len(expected[1]) == 20
     assert_same_on(on_ranks, size, tiny_in_parts, options, expected)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("model", ["sage", "gcn", "jknet"])
+def test_fused_and_plain_runs_give_the_same_losses(on_ranks, tiny_in_parts, model, size):
+    options = {"model": model, "cache": "lookahead", "labor": model == "jknet"}
+    expected = trace(tiny_in_parts, options | {"fuse": "off"})
+    assert_same_on(on_ranks, size, tiny_in_parts, options | {"fuse": "on"}, expected)
 
 
 def test_an_unpartitioned_dataset_on_any_number_of_ranks(on_ranks, tiny):
@@ -129,14 +138,47 @@ def test_d3_a_rank_without_seeds(on_ranks, tmp_path, model, num_parts):
 
 
 @pytest.mark.parametrize("cache", ["none", "halo", "simulation", "vip", "lookahead"])
-@pytest.mark.parametrize("size", [2, 4])
-def test_the_traffic_is_what_simulate_predicts(cli, on_ranks, tiny_in_parts, tmp_path, cache, size):
-    flags = ("--fanouts", "4,3", "--batch-size", 60, "--epochs", 3, "--seed", 7, "--cache", cache, "--cache-window", 6)
+@pytest.mark.parametrize(("size", "fuse"), [(2, "off"), (4, "off"), (4, "auto")])
+def test_the_traffic_is_what_simulate_predicts(cli, on_ranks, tiny_in_parts, tmp_path, cache, size, fuse):
+    flags = (
+        "--fuse",
+        fuse,
+        "--fanouts",
+        "4,3",
+        "--batch-size",
+        60,
+        "--epochs",
+        3,
+        "--seed",
+        7,
+        "--cache",
+        cache,
+        "--cache-window",
+        6,
+    )
     (predicted,) = json.loads(cli("simulate", tiny_in_parts, *flags, "--ranks", size, "--json"))
     flags += ("--hidden", 8, "--checkpoint-steps", 7, "--device", "cpu")
     assert on_ranks(size, command, "train", tiny_in_parts, "--out", tmp_path / "run", *flags) == [0] * size
     for name in ("local_rows", "cached_rows", "remote_rows", "remote_bytes"):
         assert sum(epoch[name] for epoch in read_metrics(tmp_path / "run")) == predicted[name]
+
+
+def bytes_written(path, fuse):
+    def so_far():
+        return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
+
+    loader = ft.Loader(own_copy(path), "train", [10, 10], 200, fuse=fuse)
+    before = so_far()
+    list(loader)
+    torch.distributed.barrier()
+    return so_far() - before, loader._take_traffic()["remote_bytes"]
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's I/O counters")
+@pytest.mark.parametrize("fuse", [None, "mean"])
+def test_the_bytes_reported_are_those_sent(on_ranks, tiny_in_parts, fuse):
+    written, reported = np.sum(on_ranks(2, bytes_written, tiny_in_parts, fuse), axis=0)
+    assert reported <= written <= 1.1 * reported
 
 
 def predict_from_own_copy(path, *arguments):

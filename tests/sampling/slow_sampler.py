@@ -32,7 +32,15 @@ def draw(key, degree, fanout, replace):
     return chosen
 
 
-def sample(indptr, indices, seeds, fanouts, replace, seed, epoch, step):
+def draw_shared(hop_key, sources, fanout):
+    """LABOR-0: the edges whose sources have the lowest numbers."""
+    offsets = list(range(len(sources)))
+    return (
+        sorted(offsets, key=lambda at: derive(hop_key, sources[at]))[:fanout] if 0 <= fanout < len(sources) else offsets
+    )
+
+
+def sample(indptr, indices, seeds, fanouts, replace, seed, epoch, step, labor=False):
     """Returns n_id and, input layer first, each block's (source, destination, stored position) triples."""
     training = 1
     nodes, blocks = list(seeds), []
@@ -41,6 +49,9 @@ def sample(indptr, indices, seeds, fanouts, replace, seed, epoch, step):
         for destination, node in enumerate(nodes):
             key = key_of(seed, training, epoch, step, hop, node)
             offsets = draw(key, indptr[node + 1] - indptr[node], fanout, replace)
+            if labor:
+                sources = indices[indptr[node] : indptr[node + 1]]
+                offsets = draw_shared(key_of(seed, training, epoch, step, hop), sources, fanout)
             drawn += [(destination, indptr[node] + offset) for offset in offsets]
         nodes = nodes + sorted({indices[edge] for _, edge in drawn} - set(nodes))
         blocks.insert(0, [(nodes.index(indices[edge]), destination, edge) for destination, edge in drawn])

@@ -98,3 +98,18 @@ def test_com_dblp(cli, tmp_path):
     results = simulated(cli, parts, "--epochs", 1, "--fuse", "off", "--cache", "degree,vip,oracle,lookahead")
     degree, vip, oracle, lookahead = (row["remote_rows"] for row in results.values())
     assert vip <= 1.05 * oracle and vip < degree and 1.25 * lookahead <= vip
+
+    wide = ("--epochs", 1, "--row-bytes", 512)
+    (fused,) = simulated(cli, parts, *wide, "--cache", "lookahead").values()
+    assert 1.6 * fused["remote_bytes"] <= vip * (512 + 4)
+
+
+def test_fusing_follows_the_model_and_never_costs_bytes(cli, tiny_in_parts):
+    sweep = (tiny_in_parts, *SMALL, "--cache", "none,vip,oracle")
+    plain, fused = simulated(cli, *sweep), simulated(cli, *sweep, "--fuse", "auto")
+    for key, row in fused.items():
+        assert (
+            plain[key]["partial_sums"] == 0 < row["partial_sums"] and row["remote_bytes"] < plain[key]["remote_bytes"]
+        )
+    assert simulated(cli, *sweep, "--fuse", "auto", "--model", "gat") == plain
+    assert "names no first_hop" in cli.refuses("simulate", *sweep, "--fuse", "on", "--model", "gat")

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "common/lanes.h"
+
+namespace ft {
+
+// A weighted sum of rows. It collects several, and then adds them column by column in
+// registers, so that the output is written once.
+template <int kLanes>
+class RowSum {
+ public:
+  RowSum(float* out, int64_t width) : out_(out), width_(width) {}
+
+  // `row` must stay valid until kMostWaiting more rows have been added, or until `finish`.
+  FT_INLINE void add(const float* row, float weight) {
+    if (count_ == kMostWaiting) finish();
+    rows_[count_] = row;
+    weights_[count_++] = weight;
+  }
+
+  FT_INLINE void finish() {
+    int64_t at = 0;
+    add_columns<kLanes, 4>(at);
+    if constexpr (kLanes >= 16) add_columns<16, 1>(at);
+    if constexpr (kLanes >= 8) add_columns<8, 1>(at);
+    add_columns<4, 1>(at);
+    for (; at < width_; ++at) {
+      float sum = has_written_ ? out_[at] : 0.0f;
+      for (int i = 0; i < count_; ++i) sum += weights_[i] * rows_[i][at];
+      out_[at] = sum;
+    }
+    count_ = 0;
+    has_written_ = true;
+  }
+
+  static constexpr int kMostWaiting = 16;
+
+ private:
+  template <int kWidth, int kVectors>
+  FT_INLINE void add_columns(int64_t& at) {
+    using L = Lanes<kWidth>;
+    for (; at + kVectors * kWidth <= width_; at += kVectors * kWidth) {
+      typename L::Floats sums[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v)
+        sums[v] = has_written_ ? L::load(out_ + at + v * kWidth) : typename L::Floats{};
+      for (int i = 0; i < count_; ++i) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) sums[v] += weights_[i] * L::load(rows_[i] + at + v * kWidth);
+      }
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) L::store(out_ + at + v * kWidth, sums[v]);
+    }
+  }
+
+  float* out_;
+  int64_t width_;
+  const float* rows_[kMostWaiting];
+  float weights_[kMostWaiting];
+  int count_ = 0;
+  bool has_written_ = false;
+};
+
+}  // namespace ft

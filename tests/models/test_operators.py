@@ -1,0 +1,162 @@
+"""Each custom operator against its plain-torch twin, forward and backward."""
+
+import resource
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fast_trainer as ft
+from fast_trainer.models._activation import Activation
+from fast_trainer.models._aggregate import Aggregation
+from fast_trainer.models._dense import dense, plain_dense
+from fast_trainer.training._trainer import torch_settings
+from tests.helpers import needs_linux, random_dataset
+
+OPS = torch.ops.fast_trainer
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def assert_twins(fast, slow, inputs):
+    seed = torch.randn_like(slow)
+    found, expected = ((out, *torch.autograd.grad(out, inputs, seed)) for out in (fast, slow))
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5 * (1 + float(theirs.detach().norm())))
+
+
+def as_activated(result, before, activation):
+    """The twin, with the values dropped that the operator dropped."""
+    kept = result != 0 if activation.dropout else 1
+    return Activation(activation.relu).plain(before) * kept / (1 - activation.dropout)
+
+
+ACTIVATIONS = [Activation(), Activation(True), Activation(True, 0.5), Activation(False, 0.3)]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_dense(each_instruction_set, activation):
+    for rows, widths, channels, heads in [(0, [3], 2, 1), (1, [1], 1, 1), (77, [9, 20], 47, 1), (4200, [230], 18, 2)]:
+        *inputs, weight, bias = tensors = leaves(
+            *((rows, w) for w in widths), (channels, sum(widths) // heads), channels
+        )
+        result = dense(inputs, weight, bias, activation, heads)
+        assert_twins(result, as_activated(result, plain_dense(inputs, weight, bias, heads), activation), tensors)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS[1:], ids=str)
+def test_activation(each_instruction_set, activation):
+    x, bias = leaves((37, 600), 600)
+    for view in (x, x.T.contiguous().T):
+        result = activation(view, bias)
+        assert_twins(result, as_activated(result, x + bias, activation), [x, bias])
+
+
+def random_edges(num_dst, num_src):
+    indptr = torch.cat([torch.zeros(1), torch.randint(40, (num_dst,)).cumsum(0)]).long()
+    return indptr, torch.randint(num_src, (int(indptr[-1]),))
+
+
+@pytest.mark.parametrize(("num_dst", "width", "heads"), [(0, 4, 1), (5, 1, 1), (700, 100, 1), (30, 37, 4)])
+def test_aggregation(each_instruction_set, num_dst, width, heads):
+    indptr, indices = random_edges(num_dst, num_dst + 9)
+    x, weights, own = leaves((num_dst + 9, width), (len(indices), heads), (num_dst, heads))
+    weighted = Aggregation(indptr, indices, weights, torch.rand(num_dst, 1), own)
+    assert_twins(weighted(x), weighted.plain(x), [x, weights, own])
+    bare = Aggregation(indptr, indices)
+    assert_twins(torch.cat(bare.with_destinations(x), 1), torch.cat([bare.plain(x), x[:num_dst]], 1), [x])
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_dropout_is_fair_independent_and_seeded(each_instruction_set, share):
+    def dropped():
+        return Activation(False, share)(torch.ones(4000, 200)) == 0
+
+    first, second = dropped(), dropped()
+    torch.manual_seed(0)
+    assert torch.equal(dropped(), first)
+    assert (first.float().mean(0) - share).abs().max() < 0.04 and (first.float().mean(1) - share).abs().max() < 0.17
+    for one, other in [(first, second), (first[1:], first[:-1]), *((first[:, k:], first[:, :-k]) for k in (1, 2, 8))]:
+        assert (one & other).float().mean() == pytest.approx(share**2, abs=0.003)
+
+
+def test_relu_lets_nan_through():
+    x = torch.tensor([[float("nan")]])
+    assert Activation(True)(x).isnan() and dense([x], torch.ones(1, 1), None, Activation(True)).isnan()
+
+
+def test_the_operators_are_registered_as_torch_expects():
+    x, weight, bias, own = leaves((9, 4), (3, 4), 3, (5, 1))
+    torch.library.opcheck(OPS.dense, ([x], weight, bias, 1, True, 0.5, 7))
+    torch.library.opcheck(OPS.activate, (x, None, False, 0.5, 7))
+    torch.library.opcheck(OPS.aggregate, (x, *random_edges(5, 9), None, None, own, True))
+
+
+def test_a_block_that_does_not_fit_x_is_refused():
+    with pytest.raises(ft.InputError, match="more sources"):
+        Aggregation(*random_edges(5, 50))(torch.ones(6, 2))
+    with pytest.raises(ft.InputError, match="weight is 3 x 4"):
+        dense([torch.ones(6, 2)], torch.ones(3, 4))
+
+
+def step(model, batch):
+    model.zero_grad()
+    F.cross_entropy(model(batch.x, batch.blocks), batch.y).backward()
+    return [parameter.grad.clone() for parameter in model.parameters()]
+
+
+def test_threads_change_no_bit():
+    batch, results = next(iter(ft.Loader(random_dataset(20_000, width=40), "train", [10, 10]))), []
+    for threads in (1, 2, 5):
+        with torch_settings(threads, torch.device("cpu")):
+            results.append(step(ft.build_model("sage", 40, 64, 3, 2), batch))
+    assert all(torch.equal(ours, theirs) for other in results for ours, theirs in zip(other, results[0], strict=True))
+
+
+@pytest.mark.parametrize("name", ["sage", "gcn", "gat", "gin", "jknet", "sage-res-inception"])
+def test_a_models_gradients_equal_those_of_the_plain_operators(name):
+    batch, model = (
+        next(iter(ft.Loader(random_dataset(), "train", [4, 4], 50))),
+        ft.build_model(name, 8, 12, 3, 2, dropout=0),
+    )
+    found = step(model, batch)
+    expected = step(model.double(), ft.Batch(**{**batch, "x": batch.x.double()}))
+    torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-5, rtol=1e-4)
+
+
+@needs_linux
+def test_a_steady_step_touches_no_fresh_pages():
+    loader = ft.Loader(random_dataset(50_000, width=64), list(range(5000)), [10, 10], 1000, fuse="mean")
+    model, faults = ft.build_model("sage", 64, 1024, 3, 2), []
+    for _ in range(4):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for batch in loader:
+            step(model, batch)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    pages_of_one_hidden_layer = batch.blocks[0].num_dst * 1024 * 4 // 4096
+    assert min(faults) < pages_of_one_hidden_layer / 2
+
+
+@pytest.mark.parametrize("name", ["sage", "gcn", "gat", "gin"])
+def test_bfloat16_learns_but_is_not_exact(tiny, name):
+    options = {
+        "fanouts": [4, 4],
+        "hidden": 32,
+        "epochs": 4,
+        "lr": 0.02,
+        "dropout": 0,
+        "device": "cpu",
+        "progress": False,
+    }
+    exact, rounded = (
+        ft.Trainer(ft.Dataset.open(tiny), name, ft.TrainConfig(precision=precision, **options)).fit()["test"]
+        for precision in ("float32", "bfloat16")
+    )
+    assert rounded["loss"] != exact["loss"] and rounded["accuracy"] == pytest.approx(exact["accuracy"], abs=0.03)
