@@ -37,12 +37,19 @@ void for_each_known(const int64_t* nodes, std::span<const Range> known, Visit vi
 }
 
 constexpr int64_t kEdgesPerBlock = 512;
+constexpr int kNodesAtOnce = 6;
+constexpr size_t kRanksAhead = 24;
 
 // Three short loops without branches keep more cache misses in flight than one long one.
 void place(std::span<int64_t> sources, const RankedSet marked, const RankedSet known_ranks,
            const uint32_t* known_positions, int64_t first_new) {
 #pragma GCC unroll 4
-  for (int64_t& source : sources) source = marked.rank(source);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const int64_t later = sources[std::min(i + kRanksAhead, sources.size() - 1)] >> 6;
+    prefetch(marked.bits + later);
+    prefetch(marked.before + later);
+    sources[i] = marked.rank(sources[i]);
+  }
   struct {
     int64_t* source;
     int64_t index;
@@ -85,6 +92,14 @@ bool Relabeler::expect_dense(int64_t num_marks) {
   return true;
 }
 
+void Relabeler::mark(std::span<const int64_t> nodes) {
+  const Marks marks = marks_;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    prefetch(marks.bits + (nodes[std::min(i + kRanksAhead, nodes.size() - 1)] >> 6));
+    marks.add(nodes[i]);
+  }
+}
+
 // Also fills marks_before_ and used_groups_.
 inline int64_t Relabeler::count_marks() {
   const Marks marks = marks_;
@@ -102,11 +117,21 @@ inline int64_t Relabeler::count_marks() {
   return total;
 }
 
-inline void Relabeler::drain_marks(int64_t* out) {
+inline void Relabeler::drain_marks(int64_t* out, int64_t count) {
+  const int64_t* const end = out + count;
   const Marks marks = marks_;
   for (const int64_t group : used_groups_) {
     for_each_bit(marks.used_words[group], group, [&](int64_t word) {
-      for_each_bit(marks.bits[word], word, [&](int64_t node) { *out++ = node; });
+      uint64_t bits = marks.bits[word];
+      int64_t* next = out;
+      out += std::popcount(bits);
+      // Writing a few too many is cheaper than a mispredicted end for every word.
+      while (end - next >= kNodesAtOnce) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kNodesAtOnce; ++i, bits &= bits - 1) *next++ = word * 64 + std::countr_zero(bits);
+        if (!bits) break;
+      }
+      for_each_bit(bits, word, [&](int64_t node) { *next++ = node; });
       marks.bits[word] = 0;
     });
     marks.used_words[group] = 0;
@@ -155,7 +180,7 @@ void Relabeler::relabel(NodeList& list, std::span<const Range> known, const int6
 
     for_each_known(nodes, known,
                    [=](int64_t node, int64_t) { marks.bits[node >> 6] &= ~(uint64_t{1} << (node & 63)); });
-    drain_marks(list.extend(num_marked - num_known));
+    drain_marks(list.extend(num_marked - num_known), num_marked - num_known);
   });
 }
 

@@ -54,6 +54,8 @@ class Relabeler {
 
   Marks marks() const { return marks_; }
 
+  void mark(std::span<const int64_t> nodes);
+
   // Where the coming marks will reach most words anyway, counts every word as used
   // and returns true.
   bool expect_dense(int64_t num_marks);
@@ -66,7 +68,7 @@ class Relabeler {
 
  private:
   int64_t count_marks();
-  void drain_marks(int64_t* out);
+  void drain_marks(int64_t* out, int64_t count);
 
   int64_t num_summary_words_;
   Allocation memory_;

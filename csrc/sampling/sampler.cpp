@@ -13,6 +13,7 @@ constexpr int64_t kEdgesAhead = 32;
 constexpr int64_t kEdgesLoadedTogether = 8;
 constexpr int64_t kNodesBetweenStopChecks = 1024;
 constexpr int64_t kLargestSmallFanout = 64;
+constexpr int64_t kMostNodesMarkedInCache = 1 << 22;
 constexpr int64_t kMostEdges = int64_t{1} << 40;
 
 // ScanTaken's answers in constant time, for many draws.
@@ -206,12 +207,15 @@ SampledHop Sampler::expand(NodeList& nodes, const Hop& hop, BufferPool& indptr_p
   int64_t* const indptr = result.indptr.as<int64_t>();
   const std::span<int64_t> sources = result.indices.span<int64_t>();
 
-  // A lone group is marked while the draws wait for memory, which is free.
+  // A lone group is marked while the draws wait for memory, which is free while the marks stay in cache.
   const bool one_group = group_nodes_.size() == 1;
   const Marks marks = relabeler_.marks();
   const auto draw = [&](auto visit) { draw_any_sources(graph_, destinations, hop, indptr, sources, stop, visit); };
   if (!one_group) {
     draw([](int64_t) {});
+  } else if (graph_.num_nodes > kMostNodesMarkedInCache) {
+    draw([](int64_t) {});
+    relabeler_.mark(sources.first(indptr[destinations.size()]));
   } else if (relabeler_.expect_dense(std::ssize(sources))) {
     draw([marks](int64_t source) { marks.add_to_used_word(source); });
   } else {

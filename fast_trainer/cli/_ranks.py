@@ -1,4 +1,6 @@
+import atexit
 import contextlib
+import os
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -18,5 +20,12 @@ def as_rank(timeout: float) -> Iterator[Any]:
     from fast_trainer.distributed._job import current_job
     from fast_trainer.distributed._joining import job_from_environment
 
-    with job_from_environment(timeout):
-        yield current_job()
+    from fast_trainer.distributed._verdict import own_verdict
+
+    try:
+        with job_from_environment(timeout):
+            yield current_job()
+    except BaseException as error:
+        # Once the error is printed: a broken group's destructor can wait for ever.
+        atexit.register(os._exit, own_verdict(0, error).status)
+        raise

@@ -20,7 +20,7 @@ from fast_trainer.distributed._watch import POLL_SECONDS, Watch
 
 # Importing torch from a shared disk can outlast a timeout that suits a step.
 _LEAST_START_SECONDS = 30
-_LAST_SECONDS = 3
+_LAST_SECONDS = 10
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -115,13 +116,12 @@ def _run(rank: int, ranks: _Ranks) -> None:
     torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // ranks.size)))
     if ranks.prints_to_stderr:
         os.dup2(2, 1)
-    parent: Any = multiprocessing.parent_process()
     watch, status = Watch(ranks.store(), rank, ranks.size, ranks.timeout, quiet=True), 0
     try:
         # torch has the parent's death send this signal too.
         signal.signal(signal.SIGINT, _interrupt_once)
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-        if not parent.is_alive():
+        if _is_orphan():
             raise KeyboardInterrupt
         with process_group(ranks.store(), rank, ranks.size, ranks.timeout, watch):
             result = pickle.loads((ranks.folder / "work").read_bytes())()
@@ -132,12 +132,21 @@ def _run(rank: int, ranks: _Ranks) -> None:
         signal.signal(signal.SIGINT, lambda number, frame: None)
         watch.explain(error)
     finally:
-        if not parent.is_alive():
+        if _is_orphan():
             shutil.rmtree(ranks.folder, ignore_errors=True)
         if status:
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
             os._exit(status)  # A broken group's destructor can wait for ever.
+
+
+def _is_orphan() -> bool:
+    """A killed parent is a zombie at once, while its other threads still hold its pipes."""
+    parent: Any = multiprocessing.parent_process()
+    try:
+        return not parent.is_alive() or psutil.Process(parent.pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def _interrupt_once(number: int, frame: Any) -> None:

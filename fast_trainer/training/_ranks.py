@@ -32,9 +32,11 @@ def check_alike(job: Job, dataset: Dataset, config: Any) -> None:
     if job.size > 1:
         job.agree({"their dataset's fingerprint": dataset._fingerprint}, "give all of them copies of one dataset")
         options = {name: value for name, value in dataclasses.asdict(config).items() if name not in FREE_BY_RANK}
-        # A file may lie elsewhere on another machine.
-        facts = {
-            flag_name(name): Path(value).name if isinstance(value, str) else value for name, value in options.items()
-        }
+        facts = {flag_name(name): _comparable(value) for name, value in options.items() if name != "dataset"}
         job.agree(facts, "start all of them with the same options")
     dataset._contents.open_parts(job.rank, job.size)
+
+
+def _comparable(value: Any) -> Any:
+    """A file may lie elsewhere on another machine."""
+    return Path(value).name if isinstance(value, str) else value
