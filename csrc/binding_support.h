@@ -49,16 +49,20 @@ nb::ndarray<nb::numpy, T> to_numpy(const Buffer& buffer) {
 }
 
 struct HeldGraph {
-  HeldGraph(Ids indptr_array, AnyVector indices_array) : indptr(indptr_array), indices(indices_array) {
+  HeldGraph(Ids indptr_array, AnyVector indices_array, std::optional<Vector<const float>> weight_array)
+      : indptr(indptr_array), indices(indices_array), weights(weight_array) {
     const bool wide = indices.dtype() == nb::dtype<int64_t>();
     if (!wide && indices.dtype() != nb::dtype<int32_t>()) reject("indices must be int32 or int64.");
     if (indptr.size() == 0) reject("indptr must have one entry more than there are nodes.");
     check_aligned(indices);
     view = {span_of(indptr).data(), indices.data(), wide, static_cast<int64_t>(indptr.size()) - 1,
             static_cast<int64_t>(indices.size())};
+    if (weights && span_of(*weights).size() != indices.size()) reject("There must be a weight for each edge.");
+    if (weights) view.weights = weights->data();
   }
   Ids indptr;
   AnyVector indices;
+  std::optional<Vector<const float>> weights;
   Graph view;
 };
 
@@ -96,5 +100,6 @@ struct HeldFirstHop {
 void bind_device(nb::module_& m);
 void bind_features(nb::module_& m);
 void bind_layers(nb::module_& m);
+void bind_subgraphs(nb::module_& m);
 
 }  // namespace ft

@@ -119,10 +119,12 @@ void bind_sampling(nb::module_& m) {
       },
       "values"_a.noconvert(), "key"_a);
 
-  nb::class_<Hop>(m, "Hop").def(nb::init<int64_t, bool, uint64_t, bool>(), "fanout"_a, "replace"_a, "key"_a, "labor"_a);
+  nb::class_<Hop>(m, "Hop").def(nb::init<int64_t, bool, uint64_t, bool, bool>(), "fanout"_a, "replace"_a, "key"_a,
+                                "labor"_a, "weighted"_a);
 
   nb::class_<HeldGraph>(m, "Graph")
-      .def(nb::init<Ids, AnyVector>(), "indptr"_a.noconvert(), "indices"_a.noconvert())
+      .def(nb::init<Ids, AnyVector, std::optional<Vector<const float>>>(), "indptr"_a.noconvert(),
+           "indices"_a.noconvert(), "weights"_a.noconvert() = nb::none())
       .def(
           "drawn_edges",
           [](const HeldGraph& graph, Ids nodes, Hop hop) {
@@ -244,5 +246,6 @@ NB_MODULE(_native, m) {
   ft::bind_loading(m);
   ft::bind_layers(m);
   ft::bind_device(m);
+  ft::bind_subgraphs(m);
   ft::bind_ids(m);
 }

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
     from fast_trainer.data._dataset import Dataset
     from fast_trainer.distributed._batch_norm import sync_batch_norm
     from fast_trainer.loading._loader import Loader
+    from fast_trainer.models._component import Component
+    from fast_trainer.models._node_embedding import NodeEmbedding
+    from fast_trainer.models._pipeline import Pipeline
     from fast_trainer.models._registry import build_model, register_model
+    from fast_trainer.models._streams import Stream
     from fast_trainer.sampling._block import Block
     from fast_trainer.training._config import TrainConfig
     from fast_trainer.training._trainer import Trainer
@@ -23,9 +27,13 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Block",
+    "Component",
     "Dataset",
     "InputError",
     "Loader",
+    "NodeEmbedding",
+    "Pipeline",
+    "Stream",
     "TrainConfig",
     "Trainer",
     "TrainingError",
@@ -34,12 +42,17 @@ __all__ = [
     "sync_batch_norm",
 ]
 
+_PACKAGES = ("pyg",)
 _HOMES = {
     "Batch": "core._batch",
     "Block": "sampling._block",
     "Dataset": "data._dataset",
     "InputError": "core._errors",
     "Loader": "loading._loader",
+    "Component": "models._component",
+    "NodeEmbedding": "models._node_embedding",
+    "Pipeline": "models._pipeline",
+    "Stream": "models._streams",
     "TrainConfig": "training._config",
     "Trainer": "training._trainer",
     "TrainingError": "core._errors",
@@ -50,6 +63,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -18,10 +18,11 @@ def test_the_documented_names_are_those_in_all():
     assert all(callable(getattr(ft, name)) for name in ft.__all__)
 
 
-def test_all_modules_are_private_and_packages_export_nothing():
+def test_all_modules_are_private_and_packages_export_what_is_documented():
     for module in pkgutil.walk_packages(ft.__path__, "fast_trainer."):
         if module.ispkg:
-            assert not hasattr(importlib.import_module(module.name), "__all__")
+            exported = getattr(importlib.import_module(module.name), "__all__", [])
+            assert exported == re.findall(rf"(?m)^## `ft\.{module.name.partition('.')[2]}\.(\w+)`$", API)
         else:
             assert module.name.rpartition(".")[2].startswith("_"), module.name
 

@@ -12,7 +12,8 @@ struct Hop {
   int64_t fanout;  // negative: all neighbours
   bool replace;
   uint64_t key;
-  bool labor = false;  // never with `replace`
+  bool labor = false;     // never with `replace`
+  bool weighted = false;  // never with `labor`, and only on the host
 };
 
 FT_HOST_DEVICE inline int64_t draw_count(const Hop& hop, int64_t degree) {

@@ -22,6 +22,7 @@ struct Graph {
   bool wide_indices = false;        // int64 in place of int32
   int64_t num_nodes = 0;
   int64_t num_edges = 0;
+  const float* weights = nullptr;  // optional, one an edge
 
   bool has_node(int64_t node) const { return static_cast<uint64_t>(node) < static_cast<uint64_t>(num_nodes); }
 

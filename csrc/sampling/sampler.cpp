@@ -1,9 +1,9 @@
 #include "sampling/sampler.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "common/cpu.h"
+#include "sampling/draw_host.h"
 
 namespace ft {
 namespace {
@@ -15,26 +15,6 @@ constexpr int64_t kNodesBetweenStopChecks = 1024;
 constexpr int64_t kLargestSmallFanout = 64;
 constexpr int64_t kMostNodesMarkedInCache = 1 << 22;
 constexpr int64_t kMostEdges = int64_t{1} << 40;
-
-// ScanTaken's answers in constant time, for many draws.
-class HashTaken {
- public:
-  explicit HashTaken(int64_t count) : slots_(std::bit_ceil(static_cast<uint64_t>(2 * count)), kEmpty) {}
-  void add(int64_t offset) { slots_[slot_of(offset)] = offset; }
-  bool contains(int64_t offset) const { return slots_[slot_of(offset)] == offset; }
-
- private:
-  static constexpr int64_t kEmpty = -1;
-
-  size_t slot_of(int64_t offset) const {
-    const size_t mask = slots_.size() - 1;
-    size_t slot = derive(0, offset) & mask;
-    while (slots_[slot] != kEmpty && slots_[slot] != offset) slot = (slot + 1) & mask;
-    return slot;
-  }
-
-  std::vector<int64_t> slots_;
-};
 
 // Room for a hop's draws. Small fanouts give a bound without reading the graph.
 int64_t most_draws(const Graph graph, std::span<const int64_t> nodes, const Hop hop) {
@@ -49,26 +29,19 @@ int64_t most_draws(const Graph graph, std::span<const int64_t> nodes, const Hop 
   return total;
 }
 
-// keep_lowest's result, also for counts where its insertions would be slow.
-template <class Priority, class Emit>
-void draw_lowest(int64_t degree, int64_t count, Priority priority, Emit emit) {
-  if (count <= kLargestSmallFanout) {
-    int64_t offsets[kLargestSmallFanout];
-    uint64_t priorities[kLargestSmallFanout];
-    keep_lowest(degree, count, priority, offsets, priorities);
-    for (int64_t i = 0; i < count; ++i) emit(offsets[i]);
-    return;
+// The draws that read all of a node's edges, kept out of the uniform draw's loop. Returns their end.
+[[gnu::noinline]] int64_t* draw_by_scanning(const Graph& graph, int64_t node, EdgeRange edges, const Hop& hop,
+                                            int64_t* out) {
+  int64_t count = hop.fanout;
+  if (hop.weighted) {
+    if (!graph.weights) reject("Weighted sampling needs edge weights.");
+    count = draw_weighted(hop, node, {graph.weights + edges.begin, graph.weights + edges.begin + edges.degree}, out);
+  } else {
+    const auto priority = [&](int64_t offset) { return derive(hop.key, graph.any_source_of(edges.begin + offset)); };
+    draw_lowest(edges.degree, count, priority, out);
   }
-  std::vector<std::pair<uint64_t, int64_t>> ranked(degree);
-  for (int64_t offset = 0; offset < degree; ++offset) ranked[offset] = {priority(offset), offset};
-  std::partial_sort(ranked.begin(), ranked.begin() + count, ranked.end());
-  for (int64_t i = 0; i < count; ++i) emit(ranked[i].second);
-}
-
-// Kept out of the uniform draw's loop, which it would slow down.
-[[gnu::noinline]] void draw_shared(const Graph& graph, EdgeRange edges, const Hop& hop, int64_t* out) {
-  const auto priority = [&](int64_t offset) { return derive(hop.key, graph.any_source_of(edges.begin + offset)); };
-  draw_lowest(edges.degree, hop.fanout, priority, [&](int64_t offset) { *out++ = edges.begin + offset; });
+  for (; count > 0; --count) *out++ += edges.begin;
+  return out;
 }
 
 // Writes the positions of each node's drawn edges to `out` and fills `indptr`.
@@ -86,14 +59,11 @@ void draw_hop(const Graph graph, std::span<const int64_t> nodes, const Hop hop, 
     if (draw_count(hop, edges.degree) > out.data() + out.size() - next) {
       reject("The graph changed while it was being sampled.");
     }
-    if (shares_numbers(hop, edges.degree)) [[unlikely]] {
+    if (hop.weighted || shares_numbers(hop, edges.degree)) [[unlikely]] {
       if (i + 2 < num_nodes) graph.prefetch_edges_of(nodes[i + 2]);
-      draw_shared(graph, edges, hop, next);
-      next += hop.fanout;
+      next = draw_by_scanning(graph, nodes[i], edges, hop, next);
     } else {
-      const auto many_taken = [](int64_t count) { return HashTaken(count); };
-      draw_edges(hop, nodes[i], edges.degree, many_taken,
-                 [&](int64_t offset) { on_edge(*next++ = edges.begin + offset); });
+      draw_uniform(hop, nodes[i], edges.degree, [&](int64_t offset) { on_edge(*next++ = edges.begin + offset); });
     }
     after_node(indptr[i + 1] = next - out.data());
   }

@@ -11,6 +11,7 @@
 #include "features/lookahead.h"
 #include "ids/text_table.h"
 #include "loading/batch_queue.h"
+#include "sampling/subgraph.h"
 #include "tests/check.h"
 
 namespace ft {
@@ -224,6 +225,35 @@ void fused_hops_sum_what_plain_ones_draw() {
   }
 }
 
+void subgraphs_hold_the_edges_that_they_name() {
+  for (int round = 0; round < 300; ++round) {
+    const int64_t num_nodes = between(1, 90), num_edges = between(0, round % 10 ? 200 : 9000);
+    std::vector<int64_t> sources, targets, times;
+    std::vector<float> weights;
+    for (int64_t edge = 0; edge < num_edges; ++edge) {
+      sources.push_back(between(0, num_nodes - 1));
+      targets.push_back(between(0, num_nodes - 1));
+      if (round % 3 == 0) times.push_back(between(0, num_nodes));
+      if (round % 4 == 0) weights.push_back(between(0, 2));
+    }
+    const EdgeList edges({sources, targets, times, weights}, num_nodes, between(0, 1));
+    const bool disjoint = round % 3 == 0 || between(0, 1), induced = !disjoint && between(0, 1);
+    SubgraphSampler sampler(
+        edges, {{between(-1, 70), between(-1, 3)}, between(0, 1) > 0, disjoint, induced, round % 2 > 0}, 1);
+    for (int pass = 0; pass < 2; ++pass) {
+      const std::vector<int64_t> seeds = random_job(num_nodes, false).seeds;
+      const Subgraph found = sampler.sample(seeds, seeds, generator());
+      const auto nodes = found.nodes.span<int64_t>(), ids = found.edge_ids.span<int64_t>();
+      const auto index = found.edge_index.span<int64_t>();
+      for (size_t e = 0; e < ids.size(); ++e) {
+        CHECK(nodes[index[e]] == sources[ids[e]] && nodes[index[ids.size() + e]] == targets[ids[e]]);
+        CHECK(times.empty() || times[ids[e]] <= seeds[found.seed_of[index[e]]]);
+        CHECK(weights.empty() || induced || weights[ids[e]] > 0);
+      }
+    }
+  }
+}
+
 void texts_are_numbered_as_a_map_would() {
   TextTable table;
   std::map<std::string, int64_t> expected;
@@ -260,6 +290,7 @@ int main() {
   ft::queues_keep_order_and_stop_anywhere();
   ft::gathers_stay_inside_their_rows();
   ft::caches_give_each_node_its_row();
+  ft::subgraphs_hold_the_edges_that_they_name();
   ft::texts_are_numbered_as_a_map_would();
   std::puts("The C++ core passed under the sanitizers.");
 }

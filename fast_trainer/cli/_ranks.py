@@ -19,7 +19,6 @@ def as_rank(timeout: float) -> Iterator[Any]:
         return
     from fast_trainer.distributed._job import current_job
     from fast_trainer.distributed._joining import job_from_environment
-
     from fast_trainer.distributed._verdict import own_verdict
 
     try:

@@ -42,7 +42,7 @@ class Graph:
         return len(self.indices)
 
     def native(self) -> _native.Graph:
-        return _native.Graph(self.indptr, self.indices)
+        return _native.Graph(self.indptr, self.indices, self.weights)
 
     def in_degrees(self, nodes: np.ndarray | None = None) -> np.ndarray:
         return np.diff(self.indptr) if nodes is None else self.indptr[nodes + 1] - self.indptr[nodes]
@@ -84,6 +84,16 @@ class Graph:
             degrees[targets[0] : targets[-1] + 1] = sums
         degrees += loop_weights
         return np.divide(1, np.sqrt(degrees), out=np.zeros_like(degrees), where=degrees > 0), loop_weights
+
+    def check_drawable_by_weight(self) -> None:
+        if self.weights is None:
+            raise InputError("Weighted sampling needs edge weights; import the edges with --weight-column.")
+        if self._least_weight < 0:
+            raise InputError(f"Weighted sampling needs weights of at least 0, but one is {self._least_weight:g}.")
+
+    @cached_property
+    def _least_weight(self) -> float:
+        return 0.0 if self.weights is None else float(self.weights.min(initial=0))
 
     def check_ends(self) -> None:
         """The part of `check` that takes constant time."""

@@ -75,7 +75,8 @@ def _pickled(work: Callable[[], Any]) -> bytes:
         return pickle.dumps(work)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InputError(
-            f"The model cannot be sent to other processes ({first_line(error)}); give it by name."
+            f"The model, batches or callbacks cannot be sent to other processes ({first_line(error)}); "
+            "define their classes in a module, or for a model, give it by name."
         ) from error
 
 

@@ -18,8 +18,8 @@ from fast_trainer.features._resident import ResidentRows, hottest_local
 from fast_trainer.loading._device import DevicePrefetcher, usable_device
 from fast_trainer.loading._gpu_producer import GpuProducer
 from fast_trainer.loading._producer import BatchProducer, Sources
+from fast_trainer.sampling import _gpu
 from fast_trainer.sampling._first_hop import FirstHop
-from fast_trainer.sampling._gpu import Gpu
 from fast_trainer.sampling._workload import Workload
 
 
@@ -39,6 +39,7 @@ class Loader:
         edge_ids: Give `e_id` when a block is unpacked.
         fuse: A model's `first_hop`. The loader then reduces the outermost hop into `blocks[0].aggregate`.
         labor: Destinations draw overlapping neighbours (LABOR-0), so that batches have fewer nodes.
+        weighted: Draw in proportion to the edge weights. An edge of weight 0 is never drawn.
         sampler: With `cuda`, kernels on the device sample and gather the same batches.
         distributed: In a process group, `seeds` and `batch_size` are those of all ranks, and each rank
             gets its share of every batch. Off, this process works alone.
@@ -68,6 +69,7 @@ class Loader:
         edge_ids: bool = False,
         fuse: str | None = None,
         labor: bool = False,
+        weighted: bool = False,
         sampler: str = "cpu",
         distributed: bool = True,
         cache: str = DEFAULT_CACHE,
@@ -90,6 +92,7 @@ class Loader:
             drop_last=drop_last,
             replace=bool(replace),
             labor=bool(labor),
+            weighted=bool(weighted),
             replay=replay,
             evaluation=self._evaluation,
             rank=job.rank,
@@ -101,7 +104,8 @@ class Loader:
             CacheChoice(cache, cache_size, cache_window),
             share("device_fraction", device_fraction),
         )
-        gpu = _gpu_for(workload, device) if one_of("cpu", "cuda")("sampler", sampler) == "cuda" else None
+        if one_of("cpu", "cuda")("sampler", sampler) == "cuda":
+            check_gpu_sampler(workload, device)
         first_hop = None if fuse is None else FirstHop.of(fuse, contents)
         if first_hop is not None and not features:
             raise InputError("fuse needs the features; leave out fuse or features=False.")
@@ -126,8 +130,8 @@ class Loader:
         )
         hottest = hottest_local(workload, device_fraction) if features and device_fraction else np.zeros(0, np.int64)
         self._producer: BatchProducer | GpuProducer
-        if gpu is not None:
-            self._producer = GpuProducer(sources, workload, hottest, gpu, prefetch)
+        if sampler == "cuda":
+            self._producer = GpuProducer(sources, workload, hottest, _gpu.Gpu(device), prefetch)
         else:
             resident = ResidentRows(inputs, hottest, device) if inputs is not None and len(hottest) else None
             self._producer = BatchProducer(sources, len(workload.fanouts), num_threads, prefetch, resident)
@@ -163,14 +167,14 @@ class Loader:
         return traffic
 
 
-def _gpu_for(workload: Workload, device: torch.device) -> Gpu:
-    if workload.replay or workload.contents.subgraphs is not None:
-        raise InputError("The sampler cuda takes neither subgraphs nor replay; choose the sampler cpu.")
-    return Gpu(device)
+def check_gpu_sampler(workload: Workload, device: torch.device) -> None:
+    if workload.replay or workload.weighted or workload.contents.subgraphs is not None:
+        raise InputError("The sampler cuda takes no subgraphs, replay or weighted sampling; choose the sampler cpu.")
+    _gpu.cuda_runtime(device)
 
 
 def _check_alike(job: Job, dataset: Dataset, workload: Workload, more: dict[str, Any]) -> None:
-    options = ("fanouts", "batch_size", "seed", "shuffle", "drop_last", "replace", "labor", "replay")
+    options = ("fanouts", "batch_size", "seed", "shuffle", "drop_last", "replace", "labor", "weighted", "replay")
     job.agree({"their dataset's fingerprint": dataset._fingerprint}, "give all of them copies of one dataset")
     job.agree(
         {"seeds": f"{len(workload.examples)} ids ({xxhash.xxh3_64_hexdigest(workload.examples.tobytes())})"},

@@ -29,6 +29,7 @@ class Workload:
     drop_last: bool = False
     replace: bool = False
     labor: bool = False
+    weighted: bool = False
     replay: bool = False
     evaluation: bool = False
     """Draws the same neighbours in every step and epoch, so a result does not depend on its batch."""
@@ -36,8 +37,10 @@ class Workload:
     num_ranks: int = 1
 
     def __post_init__(self) -> None:
-        if self.labor and self.replace:
-            raise InputError("labor draws without replacement; leave out labor or replace.")
+        if self.labor and (self.replace or self.weighted):
+            raise InputError("labor draws evenly and without replacement; leave out labor, or replace and weighted.")
+        if self.weighted:
+            self.contents.graph.check_drawable_by_weight()
         if self.is_partitioned:
             self.contents.book.merged(self.num_ranks)
 
@@ -84,7 +87,7 @@ class Workload:
             whole = GlobalBatch(self.examples[positions], self._ranks_of(positions))
             yield Step(
                 whole.examples[whole.ranks == self.rank],
-                hops_of_step(self.fanouts, self.replace, key, self.labor),
+                hops_of_step(self.fanouts, self.replace, key, self.labor, self.weighted),
                 self._recordings[step] if self.replay else None,
                 whole,
             )

@@ -43,6 +43,7 @@ class SimulateConfig:
     replace: bool = option(False, "as for train", boolean)
     drop_last: bool = option(False, "as for train", boolean)
     labor: bool = option(False, "as for train", boolean)
+    weighted: bool = option(False, "as for train", boolean)
     model: str = option("sage", "the model to be trained, which decides what --fuse does", text)
     fuse: str = option("auto", FUSE_HELP, one_of(*FUSE), "WHEN")
     replay: bool = option(False, "as for train", boolean)

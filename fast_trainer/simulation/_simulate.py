@@ -77,6 +77,7 @@ def _workload(dataset: Dataset, config: SimulateConfig) -> Workload:
         drop_last=config.drop_last,
         replace=config.replace,
         labor=config.labor,
+        weighted=config.weighted,
         replay=config.replay,
         num_ranks=config.ranks or len(contents.book),
     )

@@ -1,5 +1,10 @@
+from typing import Any
+
 from torch import nn
 
+from fast_trainer.data._dataset import Dataset
+from fast_trainer.models._pipeline_builder import PipelineBuilder
+from fast_trainer.models._pipeline_spec import PIPELINE
 from fast_trainer.models._registry import build_model
 from fast_trainer.training._config import TrainConfig, training_of
 from fast_trainer.training._learner import Learner
@@ -9,14 +14,31 @@ from fast_trainer.training._tasks import TASK_TYPES
 
 
 def build_learner(
-    config: TrainConfig, record: RunRecord, model: nn.Module | None = None, hidden_channels: int | None = None
+    config: TrainConfig,
+    record: RunRecord,
+    dataset: Dataset,
+    model: nn.Module | None = None,
+    hidden_channels: int | None = None,
 ) -> Learner:
-    """The same learner for training and for prediction. For subgraphs, the model gives hidden values."""
+    """The same learner for training and for prediction. For subgraphs, the model gives hidden values.
+
+    With `hidden_channels`, it is for weights that a run has already trained.
+    """
     num_outputs = len(record.class_names)
     if model is None:
         hidden = hidden_channels or config.hidden
         out_channels = hidden if record.subgraphs else num_outputs
-        sizes = (record.in_channels, hidden, out_channels, len(training_of(config).fanouts))
-        model = build_model(config.model, *sizes, dropout=config.dropout)
+        sizes: dict[str, Any] = {
+            "out_channels": out_channels,
+            "num_layers": len(training_of(config).fanouts),
+            "dropout": config.dropout,
+        }
+        if config.model == PIPELINE and config.pipeline is not None:
+            builder = PipelineBuilder(
+                dataset=dataset, in_channels=record.in_channels, hidden=hidden, loads=hidden_channels is None, **sizes
+            )
+            model = builder.build(config.pipeline)
+        else:
+            model = build_model(config.model, record.in_channels, hidden, **sizes)
     readout = SubgraphReadout(config.pooling, config.hidden, num_outputs) if record.subgraphs else None
     return Learner(model, TASK_TYPES[record.task](num_outputs), readout)

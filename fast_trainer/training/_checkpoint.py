@@ -1,22 +1,15 @@
 """The state of a run at a step's boundary, as one safetensors file. See docs/formats.md."""
 
 import dataclasses
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from fast_trainer.core._errors import InputError, first_line
-from fast_trainer.core._files import check_version, staged_file
+from fast_trainer.core._tensor_files import load_tensors, save_tensors
 from fast_trainer.sampling._keys import SAMPLER_VERSION
-
-FORMAT_VERSION = 1
-# One key, because several would be written in a random order.
-_METADATA_KEY = "fast_trainer"
 
 
 @dataclass
@@ -41,23 +34,6 @@ class Checkpoint:
     best_weights: dict[str, Tensor]
     optimizer_state: dict[int, dict[str, Tensor]]
     sampler_version: int = SAMPLER_VERSION
-
-
-def save_tensors(path: Path, tensors: dict[str, Tensor], **facts: Any) -> None:
-    metadata = {_METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **facts})}
-    with staged_file(path) as partial:
-        partial.write_bytes(save(tensors, metadata))
-
-
-def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    try:
-        with safe_open(path, "pt") as file:
-            facts = dict(json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}")))
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, ValueError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({first_line(error)}); restore it, or train with --overwrite.") from error
-    check_version(path, facts.get("format_version"), FORMAT_VERSION)
-    return tensors, facts
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:

@@ -1,5 +1,5 @@
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ from fast_trainer.core._options import (
     whole,
 )
 from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, NPROC_HELP, TIMEOUT_HELP, timeout_seconds
+from fast_trainer.models._pipeline_spec import checked_spec
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, EPOCHS, FANOUTS_HELP, FUSE, FUSE_HELP, sampling_options
 
@@ -69,6 +70,9 @@ class TrainConfig:
     """The options of a run. Each is also a flag of `train` and a key of its config file."""
 
     model: str = option("sage", f"{', '.join(BUILT_IN_MODELS)}, file.py:Class or module:Class", text, "NAME")
+    pipeline: Mapping[str, Any] | None = option(
+        None, "components in place of a model; see docs/custom.md", checked_spec, "YAML"
+    )
     hidden: int = option(128, "width of the hidden layers", whole(1, 1 << 20))
     dropout: float | None = option(None, "share of hidden values dropped (default: 0.5; subgraphs: 0)", _below_one, "P")
     pooling: str = option("sum", "how a subgraph's members are pooled: sum, mean or max", one_of("sum", "mean", "max"))
@@ -77,6 +81,7 @@ class TrainConfig:
     batch_size: int | None = option(None, BATCH_SIZE_HELP, whole(1))
     replace: bool = option(False, "draw training neighbours with replacement", boolean)
     drop_last: bool = option(False, "leave out an epoch's last batch if it is short", boolean)
+    weighted: bool = option(False, "draw neighbours in proportion to the edge weights, also in evaluation", boolean)
     labor: bool = option(False, "approximate: draw overlapping training neighbours (LABOR-0)", boolean)
     replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
 

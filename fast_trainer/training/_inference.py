@@ -37,6 +37,7 @@ def loader_options(config: TrainConfig, device: torch.device) -> dict[str, Any]:
         "prefetch": config.prefetch,
         "device": device,
         "device_prefetch": config.device_prefetch,
+        "weighted": config.weighted,
         "cache": config.cache,
         "cache_size": config.cache_size,
         "cache_window": config.cache_window,
@@ -107,8 +108,8 @@ class Inference:
         x = torch.ones(len(batch.n_id), self.dataset.in_channels, device=batch.n_id.device)
         if self._fusion is not None:
             x, batch.blocks[0] = x[: batch.blocks[0].num_dst], batch.blocks[0]._fused(x[: batch.blocks[0].num_dst])
-        self.learner.eval()
-        self._apply(Batch(**batch, x=x))
+        self.learner.eval().check_streams(batch.add(x=x))
+        self._apply(batch.add(x=x))
 
     @property
     def _fusion(self) -> str | None:

@@ -1,33 +1,78 @@
 """A model together with its task: the module that the loop trains."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fast_trainer.core._batch import Batch
-from fast_trainer.core._errors import InputError, first_line, shown
+from fast_trainer.core._errors import InputError
+from fast_trainer.core._tensor_files import load_weights
+from fast_trainer.models._component import Component
+from fast_trainer.models._pipeline import Pipeline, is_loss
+from fast_trainer.models._pipeline_builder import OUTPUTS
+from fast_trainer.models._streams import SEEDS, Stream
 from fast_trainer.training._readout import SubgraphReadout
 from fast_trainer.training._tasks import Task
 
 
-class Learner(nn.Module):
+class Trainee(nn.Module):
+    """A model with what turns a batch into a loss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The summed loss and its weight, which add up across batches and ranks."""
+        raise NotImplementedError
+
+    def weights(self) -> dict[str, Tensor]:
+        """Host copies. The model's own names are unchanged, so that it can load them."""
+        return {
+            _stored_name(name): tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in self.state_dict().items()
+        }
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        own_names = {_stored_name(name): name for name in self.state_dict()}
+        load_weights(self, {own_names.get(name, name): tensor for name, tensor in weights.items()}, "The run's weights")
+
+
+def summed(values: Tensor, weight: Tensor | int) -> Tensor:
+    """A stream's mean times the weight. A share without examples gives 0, not NaN."""
+    values = torch.as_tensor(values)
+    mean = values.to(torch.promote_types(values.dtype, torch.float32)).mean()
+    return torch.where(torch.as_tensor(weight > 0, device=mean.device), mean, 0) * weight
+
+
+class Learner(Trainee):
     """Maps a batch to a row of outputs for each example."""
 
     def __init__(self, model: nn.Module, task: Task, readout: SubgraphReadout | None = None) -> None:
-        super().__init__()
-        self.model, self.task, self.readout = model, task, readout
+        super().__init__(model)
+        self.task, self.readout = task, readout
 
     def forward(self, batch: Batch) -> Tensor:
-        if self.readout is not None:
-            return self.readout(self._pooled(batch, self.readout))
-        return self.checked(self.model(batch.x, batch.blocks), batch.batch_size)
+        return self._outputs(batch, self._streams(batch))
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        streams = self._streams(batch)
+        outputs = self._outputs(batch, streams)
+        loss, weight = self.task.loss(outputs.to(torch.promote_types(outputs.dtype, torch.float32)), batch.y)
+        return sum((summed(value, weight) for name, value in streams.items() if is_loss(name)), loss), weight
+
+    def check_streams(self, batch: Batch) -> None:
+        if isinstance(self.model, Pipeline):
+            width = self.task.num_outputs if self.readout is None else None
+            self.model.check(batch, {OUTPUTS: Stream((SEEDS, width), None, "what the task scores")})
 
     def with_embeddings(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The outputs, and the last hidden values that the model lets us see."""
         if self.readout is not None:
-            pooled = self._pooled(batch, self.readout)
+            pooled = self._pooled(batch, self._streams(batch), self.readout)
             return self.readout(pooled), pooled
         outputs = self(batch)
         if not has_layer_hooks(self.model):
@@ -42,26 +87,16 @@ class Learner(nn.Module):
     def checked(self, outputs: Any, num_seeds: int) -> Tensor:
         return _checked(outputs, num_seeds, self.task.num_outputs)
 
-    def _pooled(self, batch: Batch, readout: SubgraphReadout) -> Tensor:
-        members = _checked(self.model(batch.x, batch.blocks), batch.blocks[-1].num_dst, None)
-        return readout.pool(members, batch.seed_ptr)
+    def _streams(self, batch: Batch) -> Mapping[str, Any]:
+        return self.model(batch) if isinstance(self.model, Pipeline) else {OUTPUTS: self.model(batch.x, batch.blocks)}
 
-    def weights(self) -> dict[str, Tensor]:
-        """Host copies. The model's own names are unchanged, so that it can load them."""
-        return {
-            _stored_name(name): tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, tensor in self.state_dict().items()
-        }
+    def _outputs(self, batch: Batch, streams: Mapping[str, Any]) -> Tensor:
+        if self.readout is not None:
+            return self.readout(self._pooled(batch, streams, self.readout))
+        return self.checked(streams[OUTPUTS], batch.batch_size)
 
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        own_names = {_stored_name(name): name for name in self.state_dict()}
-        if odd := sorted(own_names.keys() ^ weights.keys()):
-            raise InputError(f"The run's weights do not fit the model: only one of them has {shown(odd[0])}.")
-        try:
-            self.load_state_dict({own_names[name]: tensor for name, tensor in weights.items()})
-        except RuntimeError as error:
-            detail = first_line(RuntimeError(str(error).splitlines()[-1]))
-            raise InputError(f"The run's weights do not fit the model: {detail}.") from error
+    def _pooled(self, batch: Batch, streams: Mapping[str, Any], readout: SubgraphReadout) -> Tensor:
+        return readout.pool(_checked(streams[OUTPUTS], batch.blocks[-1].num_dst, None), batch.seed_ptr)
 
 
 def has_layer_hooks(model: nn.Module) -> bool:
@@ -95,7 +130,9 @@ def reset_parameters(model: nn.Module) -> None:
     covered: set[int] = set()
     for module in reversed(list(model.modules())):
         reset = getattr(module, "reset_parameters", None)
-        if callable(reset):
+        if isinstance(module, Component):
+            module._restore()
+        elif callable(reset):
             reset()
             covered.update(map(id, module.parameters()))
     for name, parameter in model.named_parameters():

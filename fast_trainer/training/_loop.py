@@ -1,10 +1,11 @@
 """The one training loop. It knows batches, a learner and a validation function, but no graphs."""
 
+import copy
 import math
 import signal
 import time
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -20,7 +21,7 @@ from fast_trainer.distributed._job import Job
 from fast_trainer.sampling._keys import SAMPLER_VERSION, Purpose, random_key
 from fast_trainer.training._checkpoint import Checkpoint, EpochTotals, load_checkpoint, save_checkpoint
 from fast_trainer.training._config import TrainConfig
-from fast_trainer.training._learner import Learner
+from fast_trainer.training._learner import Trainee
 from fast_trainer.training._monitor import StageTimer, peak_memory, training_bar
 from fast_trainer.training._reducers import GradientReducer
 from fast_trainer.training._run_folder import TrialFolder
@@ -31,8 +32,13 @@ _GPU_STEPS_BETWEEN_READS = 16
 _TRAFFIC = ("local_rows", "cached_rows", "remote_rows", "remote_bytes")
 
 
+Validation = Callable[[Callable[[], None]], dict[str, Any]]
+"""Gives the scores, and calls its argument after each batch."""
+
+
 class BatchSource(Protocol):
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """0 where it is not known."""
 
     def _batches(self, epoch: int, first_step: int) -> Generator[Batch, None, None]: ...
 
@@ -45,12 +51,12 @@ class BatchSource(Protocol):
 class Trial:
     name: str
     seed: int
-    learner: Learner
+    learner: Trainee
     source: BatchSource
     reducer: GradientReducer
     job: Job
-    validate: Callable[[Callable[[], None]], dict[str, Any]]
-    """Calls its argument after each batch."""
+    validate: Validation
+    callbacks: Sequence[Any]
     metric: str
     device: torch.device
     folder: TrialFolder
@@ -69,8 +75,6 @@ class Loop:
     def __init__(self, trial: Trial, config: TrainConfig) -> None:
         self._trial, self._config = trial, config
         parameters = [parameter for parameter in trial.learner.parameters() if parameter.requires_grad]
-        if not parameters:
-            raise InputError("The model has no parameters to train.")
         self._optimizer = torch.optim.Adam(parameters, lr=config.lr, weight_decay=config.weight_decay)
         self._standing = Standing(config, trial.metric)
         self._timer = StageTimer(trial.device)
@@ -91,7 +95,7 @@ class Loop:
         done = len(self._history) * len(trial.source) + self._current.step
         shows_bar = config.progress and trial.job.is_leader
         with (
-            training_bar(trial.name, config.epochs * len(trial.source), done, shows_bar) as bar,
+            training_bar(trial.name, config.epochs * len(trial.source) or None, done, shows_bar) as bar,
             handling(signal.SIGTERM, lambda: setattr(self, "_is_terminated", True)),
         ):
             while len(self._history) < config.epochs and not self._standing.out_of_patience:
@@ -134,12 +138,9 @@ class Loop:
         trial, timer = self._trial, self._timer
         key = random_key(trial.seed, Purpose.DROPOUT, len(self._history), self._current.step)
         seed_torch(_native.derive(key, trial.job.rank), trial.device)
-        with timer.on_device("forward"):
-            with torch.autocast(trial.device.type, torch.bfloat16, enabled=self._config.precision == "bfloat16"):
-                outputs = trial.reducer.forward(batch)
-            loss, weight = trial.learner.task.loss(
-                outputs.to(torch.promote_types(outputs.dtype, torch.float32)), batch.y
-            )
+        is_narrow = self._config.precision == "bfloat16"
+        with timer.on_device("forward"), torch.autocast(trial.device.type, torch.bfloat16, enabled=is_narrow):
+            loss, weight = trial.reducer.forward(batch)
         with timer.on_device("backward"):
             self._optimizer.zero_grad()
             totals = trial.reducer.backward(loss, weight)
@@ -160,6 +161,9 @@ class Loop:
                 )
             current.loss += loss
             current.weight += weight
+            self._tell(
+                "on_step", {"epoch": len(self._history) + 1, "step": step, "loss": loss / weight if weight else 0.0}
+            )
         unread.clear()
 
     def _settle(self) -> None:
@@ -178,6 +182,10 @@ class Loop:
     def _finish_epoch(self) -> dict[str, str]:
         """Validates, records and saves. Returns what the progress bar shows."""
         trial, current = self._trial, self._current
+        if current.weight == 0:
+            raise InputError(
+                f"Epoch {len(self._history) + 1} had no examples; the batches must be there for every pass."
+            )
         trial.reducer.align()
         with self._timer.on_host("validation"):
             valid = trial.validate(self._exit_if_terminated)
@@ -200,10 +208,16 @@ class Loop:
         self._current = EpochTotals()
         self._save()
         trial.job.lead(lambda: trial.folder.append_metrics(record))
+        self._tell("on_epoch", copy.deepcopy(record))
         shown = {"epoch": str(record["epoch"]), "loss": f"{record['loss']:.4f}"}
         if valid.get(trial.metric) is not None:
             shown[f"valid {trial.metric}"] = f"{valid[trial.metric]:.4f}"
         return shown
+
+    def _tell(self, event: str, record: dict[str, Any]) -> None:
+        for callback in self._trial.callbacks if self._trial.job.is_leader else ():
+            if hasattr(callback, event):
+                getattr(callback, event)(record)
 
     def _exit_if_terminated(self) -> None:
         if any(self._trial.job.start_sum([self._is_terminated])()):
@@ -212,7 +226,7 @@ class Loop:
 
     def _checkpoint_is_due(self, is_overdue: bool) -> bool:
         step, every = self._current.step, self._config.checkpoint_steps
-        return step < len(self._trial.source) and (is_overdue or (every is not None and step % every == 0))
+        return step != len(self._trial.source) and (is_overdue or (every is not None and step % every == 0))
 
     def _save(self) -> None:
         self._trial.job.lead(self._write_checkpoint)

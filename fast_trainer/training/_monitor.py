@@ -57,7 +57,7 @@ def peak_memory(device: torch.device) -> dict[str, int]:
     return peaks
 
 
-def training_bar(description: str, total: int, done: int, enabled: bool) -> Any:
+def training_bar(description: str, total: int | None, done: int, enabled: bool) -> Any:
     # A log file gets a line now and then, not one for every redraw.
     interval = 0.2 if sys.stderr.isatty() else 10.0
     return progress_bar(

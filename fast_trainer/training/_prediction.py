@@ -13,14 +13,15 @@ from torch import Tensor
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import staged_file
+from fast_trainer.core._tensor_files import load_tensors
 from fast_trainer.data._arrays import NpyWriter, write_npy
 from fast_trainer.data._dataset import Dataset
 from fast_trainer.distributed._job import current_job
 from fast_trainer.distributed._launch import launch, must_launch
 from fast_trainer.loading._device import usable_device
+from fast_trainer.models._pipeline_spec import PIPELINE
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.training._building import build_learner
-from fast_trainer.training._checkpoint import load_tensors
 from fast_trainer.training._config import Sampling, check_depth, final_test_of
 from fast_trainer.training._inference import Inference, Result, loader_options
 from fast_trainer.training._learner import Learner
@@ -29,6 +30,7 @@ from fast_trainer.training._prediction_table import TABLE_SUFFIXES, prediction_r
 from fast_trainer.training._ranks import check_alike, check_launch
 from fast_trainer.training._recoding import recoder
 from fast_trainer.training._run_folder import RunFolder
+from fast_trainer.training._stream_problem import STREAMS
 from fast_trainer.training._trainer import torch_settings
 
 
@@ -51,6 +53,8 @@ class _Prediction:
         self._record = self._job.lead(self._run.read_record)
         if not self._job.lead(self._run.weights.is_file):
             raise InputError(f"{run} has no {self._run.weights.name}; finish its training with --resume.")
+        if self._record.task == STREAMS:
+            raise InputError(f"{run} was trained on batches, not on a dataset; load its weights in Python.")
         trained = self._job.lead(self._run.read_config)
         self._trained = dataclasses.replace(
             trained,
@@ -114,6 +118,10 @@ class _Prediction:
         if self._trained.model.startswith("__main__:"):
             name = self._trained.model.removeprefix("__main__:")
             raise InputError(f"The model {name} was defined in a script; name its file with --model file.py:{name}.")
+        if self._trained.model == PIPELINE and self._trained.pipeline is None:
+            raise InputError(
+                "The pipeline was built in Python; name a function that builds it with --model file.py:name."
+            )
         weights, facts = self._job.lead(lambda: load_tensors(self._run.weights))
         recode = recoder(self._record, self.dataset._contents, device, self.warnings)
         options, wants_embeddings = loader_options(self._trained, device), self._config.embeddings is not None
@@ -132,12 +140,12 @@ class _Prediction:
     def _learner(self, weights: dict[str, Tensor]) -> Learner:
         """A module that was handed to Trainer ready-made may have another width than its config says."""
         widths = [self._trained.hidden]
-        if self._trained.model not in BUILT_IN_MODELS:
+        if self._trained.model not in (*BUILT_IN_MODELS, PIPELINE):
             widths += sorted({size for tensor in weights.values() for size in tensor.shape} - {0, *widths})
         failures = []
         for width in widths:
             try:
-                learner = build_learner(self._trained, self._record, hidden_channels=width)
+                learner = build_learner(self._trained, self._record, self.dataset, hidden_channels=width)
                 learner.load_weights(weights)
                 return learner
             except InputError as error:

@@ -18,6 +18,10 @@ def check_launch(dataset: Dataset, nproc: int, device: str) -> None:
     """What can be refused before any process starts."""
     for rank in range(nproc):
         dataset._contents.open_parts(rank, nproc)
+    check_gpus(nproc, device)
+
+
+def check_gpus(nproc: int, device: str) -> None:
     if usable_device(device).type != "cuda":
         return
     if ":" in device:
@@ -31,10 +35,14 @@ def check_launch(dataset: Dataset, nproc: int, device: str) -> None:
 def check_alike(job: Job, dataset: Dataset, config: Any) -> None:
     if job.size > 1:
         job.agree({"their dataset's fingerprint": dataset._fingerprint}, "give all of them copies of one dataset")
-        options = {name: value for name, value in dataclasses.asdict(config).items() if name not in FREE_BY_RANK}
-        facts = {flag_name(name): _comparable(value) for name, value in options.items() if name != "dataset"}
-        job.agree(facts, "start all of them with the same options")
+    check_same_options(job, config)
     dataset._contents.open_parts(job.rank, job.size)
+
+
+def check_same_options(job: Job, config: Any) -> None:
+    options = {name: value for name, value in dataclasses.asdict(config).items() if name not in FREE_BY_RANK}
+    facts = {flag_name(name): _comparable(value) for name, value in options.items() if name != "dataset"}
+    job.agree(facts, "start all of them with the same options")
 
 
 def _comparable(value: Any) -> Any:

@@ -7,9 +7,11 @@ import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import fast_trainer
 from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._files import (
     check_replaceable,
@@ -154,3 +156,7 @@ def _read_document(path: Path) -> dict[str, Any]:
     document = read_versioned_json(path, FORMAT_VERSION)
     del document["format_version"]
     return document
+
+
+def versions() -> dict[str, str]:
+    return {"fast_trainer": fast_trainer.__version__, "torch": metadata.version("torch")}

@@ -1,0 +1,98 @@
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fast_trainer.core._batch import Batch
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.models._component import Component, as_declared
+from fast_trainer.models._streams import Stream, fits, stream_of, streams_of
+
+
+class Pipeline(nn.Module):
+    """Components by name. Each runs once the streams that it reads are there, and adds its own to the batch."""
+
+    def __init__(self, components: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        if not isinstance(components, Mapping) or not components:
+            raise InputError("A pipeline needs a mapping of names to components.")
+        wrapped = {name: c if isinstance(c, Component) else Component(c) for name, c in components.items()}
+        order = in_order({name: (dict(c._reads), dict(c._adds)) for name, c in wrapped.items()})
+        self._circular = [name for name in wrapped if name not in order]
+        self.components = nn.ModuleDict()
+        for name in (*order, *self._circular):
+            if not isinstance(name, str) or not name or "." in name or hasattr(self.components, name):
+                raise InputError(f"A component cannot be called {shown(name)}; choose another name, without dots.")
+            self.components[name] = wrapped[name]
+        self._is_checked = False
+
+    def check(self, batch: Mapping[str, Any], needs: Mapping[str, Stream] | None = None) -> None:
+        """Raises one error for all streams that are missing, doubled or mismatched. Runs nothing.
+
+        `batch` may hold Streams in place of values. `needs` is what the caller will read from the result.
+        """
+        problems, components = [], self._named()
+        offers = {name: ("the batch", stream) for name, stream in streams_of(batch).items()}
+        for owner, component in components:
+            for name, stream in component._adds:
+                if name in offers:
+                    problems.append(f"{name} comes from both {offers[name][0]} and {owner}")
+                offers.setdefault(name, (owner, stream))
+        readers = [(owner, *entry) for owner, component in components for entry in component._reads]
+        readers += [("the caller", name, wanted) for name, wanted in (needs or {}).items()]
+        for owner, name, wanted in readers:
+            if name not in offers:
+                problems.append(f"{owner} reads {name}, which nothing gives")
+            elif not fits(offers[name][1], wanted):
+                problems.append(f"{owner} reads {name} as {wanted}, but {offers[name][0]} gives {offers[name][1]}")
+        if self._circular:
+            problems.append(f"a circle of streams keeps {', '.join(self._circular)} from running")
+        if problems:
+            listed = "".join(f"\n  - {problem}" for problem in problems)
+            raise InputError(f"The pipeline's streams do not fit:{listed}\nThe streams are {', '.join(offers)}.")
+        self._is_checked = True
+
+    def forward(self, batch: Mapping[str, Any]) -> Batch:
+        # torch's DataParallel cuts and joins tensors, and copies everything else.
+        is_replica = getattr(self, "_is_replica", False)
+        streams = _as_share(batch) if is_replica else Batch(**batch)
+        if not self._is_checked:
+            self.check(streams)
+        for owner, component in self._named():
+            values = component(*(streams[name] for name, _ in component._reads))
+            for (name, declared), value in zip(component._adds, values, strict=True):
+                if not fits(found := stream_of(as_declared(value)), declared):
+                    raise InputError(f"{owner} declares {name} as {declared}, but gave {found}.")
+                streams[name] = value
+        return Batch(**{k: v for k, v in streams.items() if isinstance(v, Tensor)}) if is_replica else streams
+
+    def _named(self) -> list[tuple[str, Any]]:
+        return list(self.components.items())
+
+    def _added(self) -> list[str]:
+        return [name for _, component in self._named() for name, _ in component._adds]
+
+
+def in_order(streams: Mapping[str, tuple[Iterable[str], Iterable[str]]]) -> list[str]:
+    """Each name after those that add what it reads, and otherwise as given. Leaves out what waits for a circle."""
+    waiting, order = dict(streams), list[str]()
+    while True:
+        coming = [(owner, name) for owner, (_, adds) in waiting.items() for name in adds]
+        is_ready = (
+            owner for owner, (reads, _) in waiting.items() if not any(o != owner and n in reads for o, n in coming)
+        )
+        if (ready := next(is_ready, None)) is None:
+            return order
+        order.append(ready)
+        del waiting[ready]
+
+
+def is_loss(name: str) -> bool:
+    return name == "loss" or name.startswith("loss_")
+
+
+def _as_share(batch: Mapping[str, Any]) -> Batch:
+    if "blocks" in batch:
+        raise InputError("DataParallel cannot cut a sampled graph; use DistributedDataParallel.")
+    share = Batch(**{name: value for name, value in batch.items() if name != "batch_size"})
+    return share.add(batch_size=share._count()) if "batch_size" in batch else share

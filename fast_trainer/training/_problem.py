@@ -1,0 +1,33 @@
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from fast_trainer.distributed._job import Job
+from fast_trainer.training._config import TrainConfig
+from fast_trainer.training._learner import Trainee
+from fast_trainer.training._loop import BatchSource, Validation
+from fast_trainer.training._run_folder import RunRecord, TrialFolder
+
+
+class Problem(Protocol):
+    """What is learned: all that differs between a graph and other sources of batches."""
+
+    config: TrainConfig
+    """With the defaults filled in."""
+    metric: str
+
+    def record(self) -> RunRecord: ...
+
+    def check_launch(self) -> None: ...
+
+    def check_ranks(self, job: Job) -> None: ...
+
+    def build(self, model: nn.Module | None) -> Trainee: ...
+
+    def prepare(self, learner: Any, device: torch.device) -> None:
+        """Checks a new learner against the data, and gives lazy layers their sizes."""
+
+    def training(self, learner: Any, seed: int, device: torch.device) -> tuple[BatchSource, Validation]: ...
+
+    def test(self, learner: Any, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]: ...

@@ -1,0 +1,184 @@
+"""Lowering a pipeline's own losses on any iterable of batches."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import closing
+from functools import partial
+from itertools import chain, count
+from typing import Any
+
+import torch
+from torch import nn
+
+from fast_trainer.core._batch import Batch
+from fast_trainer.core._errors import InputError, TrainingError, shown
+from fast_trainer.data._splits import STANDARD_SPLITS
+from fast_trainer.distributed._job import Job, current_job
+from fast_trainer.models._pipeline import Pipeline, is_loss
+from fast_trainer.models._streams import streams_of
+from fast_trainer.sampling._keys import Purpose, random_key
+from fast_trainer.training._config import TrainConfig
+from fast_trainer.training._learner import Trainee, summed
+from fast_trainer.training._loop import Validation, seed_torch
+from fast_trainer.training._ranks import check_gpus, check_same_options
+from fast_trainer.training._run_folder import RunRecord, TrialFolder, versions
+
+STREAMS = "streams"
+"""The task in such a run's record."""
+_METRIC = "metric_"
+
+
+class _Learner(Trainee):
+    def loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        streams, size = self.model(batch), batch._count()
+        total = torch.stack([summed(value, size) for name, value in streams.items() if is_loss(name)]).sum()
+        return total, total.new_tensor(size)
+
+
+class _Batches:
+    """Every rank reads the same batches and takes its share, so that none can run out before the others."""
+
+    def __init__(self, batches: Iterable[Any], seed: int, device: torch.device) -> None:
+        self._given, self._seed, self._device = batches, seed, device
+
+    def __len__(self) -> int:
+        try:
+            return len(self._given) if isinstance(self._given, Sized) else 0
+        except TypeError:  # A DataLoader over an iterable.
+            return 0
+
+    def _batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
+        job, host = current_job(), torch.device("cpu")
+        if hasattr(self._given, "set_epoch"):
+            self._given.set_epoch(epoch)
+        # What the iterable draws from torch is then the same on all ranks, and after resuming.
+        seed_torch(random_key(self._seed, Purpose.ORDER, epoch), host)
+        batches = iter(self._given)
+        for step in count():
+            seed_torch(random_key(self._seed, Purpose.ORDER, epoch, step + 1), host)
+            if (batch := next(batches, None)) is None:
+                return
+            if step >= first_step:
+                batch = _as_batch(batch)
+                is_shared_out = job.size == 1 or "global_batch_size" in batch
+                yield (batch if is_shared_out else batch.scatter(job.size)[job.rank]).to(self._device)
+
+    def _take_stage_seconds(self) -> dict[str, float]:
+        return {}
+
+    def _take_traffic(self) -> dict[str, int]:
+        return {}
+
+
+class StreamProblem:
+    metric = "loss"
+
+    def __init__(self, data: Any, model: Any, config: TrainConfig) -> None:
+        if not isinstance(model, Pipeline):
+            raise InputError("Trainer takes a Dataset and a model, or else batches and a Pipeline, then a TrainConfig.")
+        self.config = config
+        self._splits: dict[str, Any] = dict(data) if isinstance(data, Mapping) else {"train": data}
+        are_iterable = all(isinstance(batches, Iterable) for batches in self._splits.values())
+        if "train" not in self._splits or self._splits.keys() - set(STANDARD_SPLITS) or not are_iterable:
+            raise InputError("Give an iterable of batches, or map train, and if you like valid and test, to one each.")
+        for name, batches in self._splits.items():
+            if (
+                isinstance(batches, Iterator)
+                and config.trials * config.nproc * (1 if name == "test" else config.epochs) > 1
+            ):
+                raise InputError(f"The {name} batches can be read only once; give a list, or a class with __iter__.")
+        if config.select_by not in (None, "loss"):
+            raise InputError(f"select_by is {config.select_by}, but without a dataset only loss can select.")
+        if "valid" not in self._splits and (config.patience or config.plateau_patience):
+            raise InputError("patience and plateau_patience need valid batches.")
+        self._first: Batch | None = None
+
+    def record(self) -> RunRecord:
+        described = "; ".join(f"{name}: {stream.dtype}" for name, stream in streams_of(self._first_batch()).items())
+        return RunRecord(
+            dataset=None,
+            fingerprint=described,
+            model=self.config.model,
+            num_features=0,
+            in_channels=0,
+            feature_encodings=None,
+            subgraphs=False,
+            task=STREAMS,
+            class_names=[],
+            versions=versions(),
+        )
+
+    def check_launch(self) -> None:
+        check_gpus(self.config.nproc, self.config.device)
+
+    def check_ranks(self, job: Job) -> None:
+        check_same_options(job, self.config)
+        lengths = {
+            f"the length of {name}": len(_Batches(given, 0, torch.device("cpu")))
+            for name, given in self._splits.items()
+        }
+        job.agree(lengths, "give every rank all batches, which the trainer shares out")
+        self._first_batch()
+
+    def build(self, model: nn.Module | None) -> _Learner:
+        assert model is not None
+        return _Learner(model)
+
+    def prepare(self, learner: _Learner, device: torch.device) -> None:
+        pipeline: Any = learner.eval().model
+        pipeline.check(self._first_batch())
+        if not any(map(is_loss, pipeline._added())):
+            raise InputError("The pipeline adds no stream called loss or loss_NAME, so there is nothing to lower.")
+        with torch.no_grad():
+            learner.loss(self._first_batch().to(device))
+
+    def training(self, learner: _Learner, seed: int, device: torch.device) -> tuple[_Batches, Validation]:
+        return _Batches(self._splits["train"], seed, device), partial(self._scores, learner, "valid", seed, device)
+
+    def test(self, learner: _Learner, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
+        return self._scores(learner, "test", seed, device, lambda: None)
+
+    def _first_batch(self) -> Batch:
+        if self._first is None:
+            given = self._splits["train"]
+            if (first := next(iter(given), None)) is None:
+                raise InputError("There are no train batches.")
+            self._first = _as_batch(first)
+            self._splits["train"] = chain([first], given) if isinstance(given, Iterator) else given
+        return self._first
+
+    @torch.no_grad()
+    def _scores(
+        self, learner: _Learner, split: str, seed: int, device: torch.device, after_batch: Callable[[], None]
+    ) -> dict[str, Any]:
+        """The means of the losses, of their sum, and of the streams metric_NAME."""
+        own: Counter[str] = Counter()
+        with closing(_Batches(self._splits.get(split, ()), seed, device)._batches(0)) as batches:
+            for batch in batches:
+                if size := batch._count():
+                    own.update(_sums_of(learner.eval().model(batch), size))
+                after_batch()
+        totals: Counter[str] = Counter()
+        for sums in current_job().gather(own):
+            totals.update(sums)
+        size = totals.pop("count", 0)
+        if not math.isfinite(totals["loss"]):
+            raise TrainingError("The evaluation loss is not finite; lower --lr, or rescale the inputs.")
+        return {"count": size} | {
+            name: total / size if math.isfinite(total) else None for name, total in totals.items()
+        }
+
+
+def _sums_of(streams: Batch, size: int) -> dict[str, Any]:
+    sums = {
+        name: float(summed(value, size)) for name, value in streams.items() if is_loss(name) or name.startswith(_METRIC)
+    }
+    loss = sum(total for name, total in sums.items() if is_loss(name))
+    return {name.removeprefix(_METRIC): total for name, total in sums.items()} | {"loss": loss, "count": size}
+
+
+def _as_batch(batch: Any) -> Batch:
+    if not isinstance(batch, Mapping):
+        raise InputError(f"A batch is {shown(type(batch).__name__)}, but must be a Batch or a dict of named streams.")
+    return Batch(**batch)

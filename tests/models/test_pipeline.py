@@ -1,0 +1,203 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.parallel import scatter_gather
+from torch.utils.data import DataLoader
+
+import fast_trainer as ft
+from tests.helpers import ROOT, needs_gpu, read_metrics, read_summary, shared_data
+from tests.ranks import refusal
+
+ROWS = ft.Stream((None, 4), torch.float32)
+
+
+def regressor():
+    torch.manual_seed(0)
+    return ft.Pipeline(
+        {
+            "error": ft.Component(nn.MSELoss(), ["guess", "y"], "loss"),
+            "distance": ft.Component(nn.L1Loss(reduction="none"), ["guess", "y"], "metric_mae"),
+            "pull": ft.Component(nn.SmoothL1Loss(reduction="none"), ["guess", "y"], "loss_pull"),
+            "head": ft.Component(nn.Linear(4, 1), {"input": ROWS}, "out", rename={"input": "h", "out": "guess"}),
+            "encoder": ft.Component(nn.Linear(3, 4), "x", {"h": ROWS}),
+        }
+    )
+
+
+def samples(count=50):
+    x = torch.randn(count, 3, generator=torch.Generator().manual_seed(0))
+    return [{"x": row, "y": row.sum(0, keepdim=True), "name": f"n{i}"} for i, row in enumerate(x)]
+
+
+def test_the_order_follows_from_the_declarations():
+    pipeline, batch = regressor(), ft.Batch.collate(samples())
+    result = pipeline(batch)
+    assert list(pipeline.components)[:3] == ["encoder", "head", "error"] and "h" not in batch
+    assert torch.equal(result.guess, pipeline.components.head.module(pipeline.components.encoder.module(batch.x)))
+
+
+def test_one_check_reports_every_fault():
+    pipeline = ft.Pipeline(
+        {
+            "a": ft.Component(nn.Identity(), {"x": ft.Stream((None, 5), description="pixels")}, "y"),
+            "b": ft.Component(nn.Identity(), "absent", {"h": ft.Stream(("nodes", 4), torch.int64)}),
+            "c": ft.Component(nn.Identity(), {"h": ft.Stream(("seeds", 4))}, "p"),
+            "d": ft.Component(nn.Identity(), {"h": ROWS}, "q"),
+            "e": ft.Component(nn.Identity(), "hen", "egg"),
+            "f": ft.Component(nn.Identity(), "egg", "hen"),
+        }
+    )
+    message = refusal(pipeline, ft.Batch.collate(samples()))
+    for fault in ("y comes from both the batch and a", "[any, 5] (pixels), but the batch gives float32 [any, 3]"):
+        assert fault in message
+    assert message.count("\n  - ") == 6 and "b reads absent" in message and "circle of streams keeps e, f" in message
+    liar = ft.Pipeline({"liar": ft.Component(nn.Identity(), "x", {"h": ROWS})})
+    assert "liar declares h" in refusal(liar, {"x": torch.ones(2, 3)})
+
+
+def test_a_batch_collates_scatters_gathers_and_keeps_its_streams():
+    batch = ft.Batch.collate({"x": np.full(2, i), "deep": {"n": i / 2}, "text": str(i)} for i in range(3)).add(
+        k=torch.ones(7)
+    )
+    shares = batch.scatter(4)
+    assert [(s.batch_size, s.text, s.deep["n"].tolist()) for s in shares[2:]] == [(1, ["2"], [1.0]), (0, [], [])]
+    whole = ft.Batch.gather(shares)
+    assert whole.text == batch.text and whole.batch_size == 3
+    torch.testing.assert_close([whole.x, whole.deep, whole.k], [batch.x, batch.deep, batch.k])
+    assert "already has" in refusal(batch.add, x=1) and "already has" in refusal(batch.__setitem__, "x", 1)
+    assert "stream x differs" in refusal(ft.Batch.collate, [{"x": torch.ones(1)}, {"x": torch.ones(2)}])
+    assert "Not all samples" in refusal(ft.Batch.collate, [{"x": 1}, {"y": 1}])
+
+
+def test_torchs_data_parallel_cuts_and_joins_batches(monkeypatch):
+    """Its own scatter and gather, with only the copies between GPUs replaced."""
+    monkeypatch.setattr(scatter_gather.Scatter, "apply", lambda devices, _, dim, x: x.chunk(len(devices), dim))
+    monkeypatch.setattr(scatter_gather.Gather, "apply", lambda device, dim, *xs: torch.cat(torch.atleast_1d(xs), dim))
+    pipeline, batch = regressor(), ft.Batch.collate(samples(7))
+    expected, pipeline._is_replica = pipeline(batch), True
+    joined = scatter_gather.gather([pipeline(share) for share in scatter_gather.scatter(batch, [0, 1])], 0)
+    torch.testing.assert_close(joined.guess, expected.guess)
+
+
+@needs_gpu
+def test_data_parallel_on_gpus():
+    batch = ft.Batch.collate(samples(7))
+    torch.testing.assert_close(
+        nn.DataParallel(regressor().cuda())(batch.to("cuda")).guess.cpu(), regressor()(batch).guess
+    )
+
+
+class Log:
+    def __init__(self):
+        self.steps, self.epochs = [], []
+
+    def on_step(self, record):
+        self.steps.append(record["loss"])
+
+    def on_epoch(self, record):
+        self.epochs.append(record["valid"])
+
+
+def fit_on_batches(out=None, epochs=20):
+    splits = {
+        name: DataLoader(samples(), 7, shuffle=name == "train", collate_fn=ft.Batch.collate)
+        for name in ("train", "valid")
+    }
+    log, config = Log(), ft.TrainConfig(epochs=epochs, lr=0.03, device="cpu", progress=False)
+    return ft.Trainer(splits, regressor(), config, out, callbacks=[log], resume=True).fit(), log
+
+
+def test_any_batches_train_with_callbacks_alike_on_two_ranks_and_resume(cli, on_ranks, tmp_path):
+    summary, log = fit_on_batches()
+    assert (len(log.steps), len(log.epochs), summary["valid"]["count"]) == (160, 20, 50)
+    assert summary["valid"]["mae"] < 0.01 and summary["valid"]["loss"] > summary["valid"]["loss_pull"]
+    (_, first), (_, second) = on_ranks(2, fit_on_batches, tmp_path / "run", 3)
+    assert first.steps == pytest.approx(log.steps[:24], abs=1e-4) and second.steps == []
+    assert fit_on_batches(tmp_path / "run", 5)[1].steps == pytest.approx(log.steps[24:40], abs=1e-4)
+    assert "trained on batches" in cli.refuses("predict", tmp_path / "run", "--out", tmp_path / "p.csv")
+
+
+def test_a_generator_serves_one_epoch():
+    def batches():
+        return (ft.Batch.collate(samples(4)) for _ in range(3))
+
+    log = Log()
+    ft.Trainer(batches(), regressor(), ft.TrainConfig(epochs=1, progress=False), callbacks=[log]).fit()
+    assert len(log.steps) == 3 and "only once" in refusal(ft.Trainer, batches(), regressor())
+    without_loss = ft.Pipeline({"lin": ft.Component(nn.Linear(3, 1), "x", "h")})
+    assert "nothing to lower" in refusal(ft.Trainer(list(batches()), without_loss).fit)
+
+
+def train(cli, dataset, run, pipeline, *flags):
+    cli("train", dataset, "--out", run, "--pipeline", json.dumps(pipeline), "--fanouts", "3,3", "--epochs", 2, *flags)
+    return load_file(run / "model.safetensors")
+
+
+CHAIN = {
+    "gnn": {"type": "gin", "reads": "joined", "adds": "hidden", "width": 12},
+    "join": {"type": "concat", "reads": ["x", "embedding"]},
+    "embed": {"type": "embedding", "width": 5},
+    "relu": {"module": "torch.nn:LeakyReLU", "options": {"negative_slope": 1e-2}, "reads": "hidden", "adds": "active"},
+    "head": {"type": "linear", "rename": {"x": "active"}},
+}
+
+
+def test_components_are_loaded_and_frozen_and_rows_follow_the_original_order(cli, tiny, tiny_in_parts, tmp_path):
+    first = train(cli, tiny, tmp_path / "first", CHAIN)
+    reused = {name: CHAIN[name] | {"load": str(tmp_path / "first"), "frozen": True} for name in ("gnn", "embed")}
+    second = train(cli, tiny_in_parts, tmp_path / "second", CHAIN | reused, "--trials", 2)
+    assert all(torch.equal(first[name], second[name]) == (".head." not in name) for name in first)
+    (tmp_path / "first").rename(tmp_path / "moved")
+    tables = []
+    for dataset in (tiny, tiny_in_parts):
+        out = tmp_path / f"{dataset.name}.csv"
+        cli("predict", tmp_path / "second", "--dataset", dataset, "--fanouts", "-1,-1", "--out", out)
+        tables.append(np.loadtxt(out, delimiter=",", skiprows=1, quotechar='"'))
+    np.testing.assert_allclose(*tables, atol=1e-5)
+
+
+def test_a_plain_run_loads_as_a_component_and_further_losses_count(cli, tiny, tmp_path):
+    cli("train", tiny, "--out", tmp_path / "plain", "--fanouts", "3,3", "--epochs", 1)
+    pipeline = {
+        "gnn": {"type": "sage", "load": str(tmp_path / "plain"), "frozen": True},
+        "probe": {"type": "linear", "reads": "outputs", "adds": "loss_probe", "width": 1},
+    }
+    train(cli, tiny, tmp_path / "run", pipeline, "--lr", 0.1)
+    before, after = read_metrics(tmp_path / "run")
+    assert before["valid"] == after["valid"] == read_summary(tmp_path / "plain")["valid"]
+    assert after["loss"] < before["loss"] - 1
+
+
+@pytest.mark.parametrize(
+    ("written", "messages"),
+    [
+        ("{a: {type: sage, reads: h}, b: {type: linear}}", ["a reads h, which nothing", "outputs comes from both"]),
+        ("{a: {type: linear}}", ["the caller reads outputs as", "[nodes, "]),
+        ("{a: {type: sage, widht: 3}}", ["pipeline.a has the unknown key 'widht'"]),
+        ("{a: {module: 'torch.nn:ReLU'}}", ["does not say which streams it reads"]),
+        ("{a: {type: sage}, a: {type: gcn}}", ["name twice"]),
+        ("[a]", ["must map names"]),
+    ],
+)
+def test_a_faulty_config_is_explained_before_anything_is_written(cli, tiny, tmp_path, written, messages):
+    message = cli.refuses("train", tiny, "--out", tmp_path / "run", "--pipeline", written)
+    assert all(part in message for part in messages) and not (tmp_path / "run").exists()
+
+
+def train_from_config(dataset, run):
+    from fast_trainer.cli._main import main
+
+    return main(["train", str(dataset), "--out", str(run), "--config", str(ROOT / "datasets" / "embedding.yaml")])
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_lastfm_asia_learns_from_its_graph_alone(cli, on_ranks, tmp_path, size):
+    folder = shared_data("lastfm_asia")
+    tables = (folder / "lastfm_asia_edges.csv", "--nodes", folder / "lastfm_asia_target.csv")
+    cli("import", *tables, "--label-column", "target", "--undirected", "--out", tmp_path / "data")
+    assert on_ranks(size, train_from_config, tmp_path / "data", tmp_path / "run") == [0] * size
+    assert read_summary(tmp_path / "run")["test"]["accuracy"] >= 0.8

@@ -1,0 +1,59 @@
+"""The manual's examples, run as written."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, read_summary
+
+
+def examples(page, language="python"):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / "docs" / page).read_text())
+
+
+*SCRIPTS, STRATEGIES = examples("custom.md")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_users_folder(tiny, tiny_in_parts, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "data").symlink_to(tiny)
+    (tmp_path / "runs" / "parts").symlink_to(tiny_in_parts)
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=range(len(SCRIPTS)))
+def test_scripts_train_their_models(script):
+    names = {}
+    exec(script, names)
+    assert all(weights.grad.any() for weights in names.get("pipeline", names.get("model")).parameters())
+
+
+def test_the_config_file(cli, tmp_path):
+    (tmp_path / "config.yaml").write_text(*examples("custom.md", "yaml"))
+    cli("train", "runs/data", "--config", "config.yaml", "--out", "run")
+    cli("train", "runs/data", "--config", "run/config.json", "--out", "again")
+    assert read_summary(tmp_path / "run") == read_summary(tmp_path / "again")
+    assert read_summary(tmp_path / "run")["test"]["accuracy"] > 0.8
+
+
+def test_the_strategies(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(STRATEGIES)
+    cli("partition", "runs/data", "--parts", 2, "--strategy", "mine.py:in_blocks", "--out", "parts")
+    none, mine = json.loads(cli("simulate", "parts", "--cache", "none,mine.py:in_degree", "--epochs", 1, "--json"))
+    assert mine["remote_rows"] < none["remote_rows"]
+
+
+def test_the_ddp_loop_under_torchrun(tmp_path):
+    (script,) = examples("distributed.md")
+    (tmp_path / "loop.py").write_text(script + "print(f'rank ends with {model.convs[0].lin_l.bias.sum():.9f};')\n")
+    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node", "2", "loop.py"]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    output = subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE, text=True, timeout=120).stdout
+    first, second = re.findall("rank ends with (.*?);", output)
+    assert first == second
