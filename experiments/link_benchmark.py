@@ -90,11 +90,12 @@ def run_rank(arguments):
     from fast_trainer.distributed._joining import job_from_environment
 
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[int(os.environ["RANK"]) :: 2])
-    records = {name: [] for name in settings(arguments.cache_size)}
+    chosen = {name: options for name, options in settings(arguments.cache_size).items() if name not in arguments.skip}
+    records = {name: [] for name in chosen}
     with job_from_environment(timeout=600):
         short_epoch(arguments.whole, {}, steps=3)
         for _ in range(arguments.rounds):
-            for name, options in settings(arguments.cache_size).items():
+            for name, options in chosen.items():
                 path = arguments.whole if name == "replicated" else arguments.parts
                 records[name].append(short_epoch(path, options, arguments.steps))
     if os.environ["RANK"] == "0":
@@ -119,6 +120,7 @@ def main():
     parser.add_argument("parts")
     parser.add_argument("--rate", default="200mbit")
     parser.add_argument("--cache-size", type=float, default=0.32)
+    parser.add_argument("--skip", nargs="*", default=[], choices=list(settings(0))[1:])
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

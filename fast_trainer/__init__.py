@@ -42,7 +42,7 @@ __all__ = [
     "sync_batch_norm",
 ]
 
-_PACKAGES = ("pyg",)
+_PACKAGES = ("parallel", "pyg")
 _HOMES = {
     "Batch": "core._batch",
     "Block": "sampling._block",

@@ -14,7 +14,7 @@ SECTIONS = dict(re.findall(r"(?ms)^## `ft\.(\w+)`$(.*?)(?=^## |\Z)", API))
 
 
 def test_the_documented_names_are_those_in_all():
-    assert sorted(SECTIONS) == sorted(ft.__all__) == sorted(ft._HOMES)
+    assert sorted(SECTIONS.keys() - set(ft._PACKAGES)) == sorted(ft.__all__) == sorted(ft._HOMES)
     assert all(callable(getattr(ft, name)) for name in ft.__all__)
 
 
@@ -22,7 +22,8 @@ def test_all_modules_are_private_and_packages_export_what_is_documented():
     for module in pkgutil.walk_packages(ft.__path__, "fast_trainer."):
         if module.ispkg:
             exported = getattr(importlib.import_module(module.name), "__all__", [])
-            assert exported == re.findall(rf"(?m)^## `ft\.{module.name.partition('.')[2]}\.(\w+)`$", API)
+            section = SECTIONS.get(module.name.partition(".")[2], "")
+            assert exported == re.findall(r"`(\w+)`", re.sub(r"\(with .*?\)", "", section))
         else:
             assert module.name.rpartition(".")[2].startswith("_"), module.name
 

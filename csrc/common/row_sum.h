@@ -12,9 +12,11 @@ class RowSum {
   RowSum(float* out, int64_t width) : out_(out), width_(width) {}
 
   // `row` must stay valid until kMostWaiting more rows have been added, or until `finish`.
-  FT_INLINE void add(const float* row, float weight) {
+  // `later` is a row to prefetch meanwhile: spread between the additions, more of it is under way at once.
+  FT_INLINE void add(const float* row, float weight, const float* later = nullptr) {
     if (count_ == kMostWaiting) finish();
     rows_[count_] = row;
+    later_[count_] = later ? later : row;
     weights_[count_++] = weight;
   }
 
@@ -29,6 +31,7 @@ class RowSum {
       for (int i = 0; i < count_; ++i) sum += weights_[i] * rows_[i][at];
       out_[at] = sum;
     }
+    for (int i = 0; width_ > 0 && i < count_; ++i) prefetch(later_[i] + width_ - 1);
     count_ = 0;
     has_written_ = true;
   }
@@ -46,6 +49,8 @@ class RowSum {
         sums[v] = has_written_ ? L::load(out_ + at + v * kWidth) : typename L::Floats{};
       for (int i = 0; i < count_; ++i) {
 #pragma GCC unroll 4
+        for (int line = 0; line < kVectors * kWidth; line += 16) prefetch(later_[i] + at + line);
+#pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) sums[v] += weights_[i] * L::load(rows_[i] + at + v * kWidth);
       }
 #pragma GCC unroll 4
@@ -56,6 +61,7 @@ class RowSum {
   float* out_;
   int64_t width_;
   const float* rows_[kMostWaiting];
+  const float* later_[kMostWaiting];
   float weights_[kMostWaiting];
   int count_ = 0;
   bool has_written_ = false;

@@ -30,9 +30,7 @@ Buffer FirstHop::reduce(Table table, std::span<const int64_t> indptr, std::span<
     const int64_t ahead = std::clamp<int64_t>(kBytesAhead / bytes, 1, kRing / 2);
     const std::byte* located[kRing];
     const auto locate = [&](int64_t edge) {
-      if (edge >= num_edges) return;
-      const std::byte* const row = located[edge % kRing] = rows[edge] == kNoRow ? nullptr : table.row(rows[edge]);
-      if (row) prefetch_bytes(row, std::min(bytes, kBytesAhead));
+      return located[edge % kRing] = edge >= num_edges || rows[edge] == kNoRow ? nullptr : table.row(rows[edge]);
     };
     for (int64_t edge = 0; edge < ahead; ++edge) locate(edge);
     int64_t num_widened = 0;
@@ -42,16 +40,17 @@ Buffer FirstHop::reduce(Table table, std::span<const int64_t> indptr, std::span<
       RowSum<kLanes> sum(out, width);
       const float share = share_of(mean, indptr[d + 1] - indptr[d]);
       for (int64_t edge = indptr[d]; edge < indptr[d + 1]; ++edge) {
-        locate(edge + ahead);
-        const std::byte* const row = located[edge % kRing];
-        if (!row) continue;
-        const float* values = reinterpret_cast<const float*>(row);
-        if (stored != Widening::kNone) {
-          float* const slot = widened.data() + num_widened++ % kWidenedRows * width;
-          widen_one(table, row, slot);
-          values = slot;
+        const std::byte *const later = locate(edge + ahead), *const row = located[edge % kRing];
+        const float weight = weights.empty() ? share : share * weights[edge];
+        if (row && stored == Widening::kNone) {
+          sum.add(reinterpret_cast<const float*>(row), weight, reinterpret_cast<const float*>(later));
+          continue;
         }
-        sum.add(values, weights.empty() ? share : share * weights[edge]);
+        if (later) prefetch_bytes(later, std::min(bytes, kBytesAhead));
+        if (!row) continue;
+        float* const slot = widened.data() + num_widened++ % kWidenedRows * width;
+        widen_one(table, row, slot);
+        sum.add(slot, weight);
       }
       sum.finish();
     }

@@ -82,6 +82,11 @@ class Job:
         return Channel(self._messages, next(self._tags) % 2**31)
 
     @cached_property
+    def shared_channel(self) -> Channel:
+        """For the thread that makes the job's calls."""
+        return self.channel()
+
+    @cached_property
     def _control(self) -> Any:
         return self._new_host_group()
 

@@ -38,7 +38,7 @@ class Pipeline(nn.Module):
                 if name in offers:
                     problems.append(f"{name} comes from both {offers[name][0]} and {owner}")
                 offers.setdefault(name, (owner, stream))
-        readers = [(owner, *entry) for owner, component in components for entry in component._reads]
+        readers = [(owner, name, wanted) for owner, component in components for name, wanted in component._reads]
         readers += [("the caller", name, wanted) for name, wanted in (needs or {}).items()]
         for owner, name, wanted in readers:
             if name not in offers:

@@ -1,0 +1,70 @@
+"""Before data moves, the ranks concerned learn each other's shapes, and so find the same faults."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fast_trainer.core._book import RangePartitionBook
+from fast_trainer.core._errors import InputError
+from fast_trainer.parallel._grid import Box, Grid, check_open
+
+_MOST_AXES = 16
+_DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
+
+
+@dataclass(frozen=True)
+class Census:
+    """Of the tiles on a grid."""
+
+    grid: Grid
+    shapes: dict[int, tuple[int, ...]]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    def tiling(self) -> tuple[tuple[int, ...], dict[int, Box]]:
+        """The whole tensor's shape, and each rank's part of it."""
+        grid, lengths = self.grid, [dict[int, int]() for _ in self.grid.shape]
+        for rank, index in grid._indices().items():
+            shape = self.shapes[rank]
+            if len(shape) != len(index):
+                raise InputError(f"{grid} has {len(index)} axes, but the tile of rank {rank} has shape {shape}.")
+            if any(
+                known.setdefault(k, length) != length for known, k, length in zip(lengths, index, shape, strict=True)
+            ):
+                raise InputError(
+                    f"The tiles on {grid} do not form one tensor; by rank, their shapes are {self.shapes}."
+                )
+        books = [RangePartitionBook.from_sizes(known.values()) for known in lengths]
+        return tuple(book.total for book in books), grid._boxes(books)
+
+
+def take_census(x: Tensor, grid: Grid, *listeners: Grid) -> Census | None:
+    """None on a rank that is in none of the grids, which need not take part."""
+    check_open(grid, *listeners)
+    job, concerned = grid._job, {rank for each in (grid, *listeners) for rank in each.ranks}
+    if job.rank not in concerned:
+        return None
+    facts = np.zeros((job.size, 3 + _MOST_AXES), np.int64)
+    shape = x.shape[:_MOST_AXES]
+    facts[job.rank, : 3 + len(shape)] = (
+        _DTYPES.index(x.dtype),
+        x.requires_grad and torch.is_grad_enabled(),
+        x.ndim,
+        *shape,
+    )
+    if grid._channel is not None:
+        job.meetings += 1
+        sent = [
+            facts[job.rank, : None if job.rank in grid.ranks and rank in concerned else 0] for rank in range(job.size)
+        ]
+        grid._channel.exchange(sent, [row[: None if rank in grid.ranks else 0] for rank, row in enumerate(facts)])
+    rows = dict(zip(grid.ranks, facts[list(grid.ranks)].tolist(), strict=True))
+    dtypes = {rank: _DTYPES[row[0]] for rank, row in rows.items()}
+    if len(set(dtypes.values())) > 1 or any(row[2] > _MOST_AXES for row in rows.values()):
+        raise InputError(
+            f"The tiles on {grid} need one type and at most {_MOST_AXES} axes; by rank, they are {dtypes}."
+        )
+    shapes = {rank: tuple(row[3 : 3 + row[2]]) for rank, row in rows.items()}
+    return Census(grid, shapes, dtypes[grid.ranks[0]], any(row[1] for row in rows.values()))

@@ -1,0 +1,160 @@
+"""Each rank computes its own tile of the output, from the inputs that this reads."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.parallel._census import take_census
+from fast_trainer.parallel._grid import Box, Grid
+from fast_trainer.parallel._layer import SplitLayer, channel_holders, spread_over_channels
+from fast_trainer.parallel._transfer import Route, anchor, move, nothing, route_between, shape_of, slices_of, swap, tied
+from fast_trainer.parallel._window import Window, inputs_of, windows_of
+
+
+class SplitConvolution(SplitLayer):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, conv: Any, grid: Grid, output_grid: Grid) -> None:
+        super().__init__(grid, output_grid)
+        if conv.padding_mode != "zeros":
+            raise InputError(f"A split convolution pads only with zeros, not in the mode {conv.padding_mode}.")
+        self._check_axes(conv.weight.ndim, conv)
+        self._windows, self._is_same = windows_of(conv, conv.weight.ndim - 2), conv.padding == "same"
+        self._in_channels, self._out_channels, self._groups = conv.in_channels, conv.out_channels, conv.groups
+        self._stride, self._dilation = conv.stride, conv.dilation
+        for name in ("weight", "bias"):
+            self._keep(conv, name, channel_holders(output_grid, conv.out_channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (census := take_census(x, self._grid, self._output_grid)) is None:
+            return nothing(x, self.weight)
+        shape, held = census.tiling()
+        tiles = self._output_grid._tiles(self._output_shape(shape))
+        wanted = {rank: self._reads(tile) for rank, tile in tiles.items() if all(tile)}
+        weight, bias = (
+            spread_over_channels(p, self._output_grid, self._out_channels) for p in (self.weight, self.bias)
+        )
+        route, tile = route_between(census, held, wanted, 0), tiles.get(self._rank)
+        if weight is None or tile is None or not all(tile):
+            x = move(x, route, census.requires_grad)
+            return tied(x.new_zeros(x.shape if tile is None else shape_of(tile)), x, weight, bias)
+        own = held.get(self._rank)
+        if own and own[:2] == wanted[self._rank][:2] and self._leads(own, tile, route):
+            return self._piecewise(x, route, census.requires_grad, own, tile, weight, bias)
+        return self._convolve(move(x, route, census.requires_grad), tile[1], weight, bias, 0)
+
+    def _output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        lengths = [
+            length if self._is_same else (length + 2 * window.padding - window.span) // window.stride + 1
+            for window, length in zip(self._windows, shape[2:], strict=True)
+        ]
+        if shape[1] != self._in_channels or min(lengths) < 1:
+            raise InputError(
+                f"A tensor of shape {tuple(shape)} does not fit a convolution of {self._in_channels} channels "
+                f"whose window spans {[window.span for window in self._windows]}."
+            )
+        return shape[0], self._out_channels, *lengths
+
+    def _reads(self, tile: Box) -> Box:
+        outputs, inputs = self._out_channels // self._groups, self._in_channels // self._groups
+        channels = range(tile[1].start // outputs * inputs, ((tile[1].stop - 1) // outputs + 1) * inputs)
+        return tile[0], channels, *inputs_of(self._windows, tile)
+
+    def _convolve(self, x: Tensor, channels: range, weight: Tensor, bias: Tensor | None, padding: Any) -> Tensor:
+        """A tile may start or end inside a group."""
+        apply = partial(
+            getattr(F, f"conv{len(self._windows)}d"), stride=self._stride, padding=padding, dilation=self._dilation
+        )
+        size, count = self._out_channels // self._groups, x.shape[1] // weight.shape[1]
+        if count == 1 or len(channels) == count * size:
+            return apply(x, weight, bias, groups=count)
+        first = size - channels.start % size
+        sizes = [first, *[size] * (count - 2), len(channels) - first - size * (count - 2)]
+        biases = [None] * count if bias is None else bias.split(sizes)
+        return torch.cat(list(map(apply, x.split(weight.shape[1], 1), weight.split(sizes), biases)), 1)
+
+    def _leads(self, own: Box, tile: Box, route: Route) -> bool:
+        """Whether every output here reads some of the rank's own tile, so that the rest are thin patches."""
+        pairs = zip(self._windows, own[2:], tile[2:], strict=True)
+        has_own = any(peer == self._rank for peer, _ in route.receives)
+        return has_own and all(
+            window.outputs_that_read(inputs, outputs) == outputs for window, inputs, outputs in pairs
+        )
+
+    def _piecewise(
+        self, x: Tensor, route: Route, requires_grad: bool, own: Box, tile: Box, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """The convolution is linear, so each halo's share is added to the own tile's, which is never copied."""
+        origin, theirs = self._reads(tile), [place for peer, place in route.receives if peer != self._rank]
+        x, *halos = _Halos.apply(x if requires_grad else x.detach(), anchor(requires_grad), route)
+        out, _ = self._share(x, own, tile, weight, bias)
+        boxes = [
+            tuple(range(o.start + a.start, o.start + a.stop) for o, a in zip(origin, p, strict=True)) for p in theirs
+        ]
+        patches = [self._share(halo, box, tile, weight, None) for halo, box in zip(halos, boxes, strict=True)]
+        return _AddPatches.apply(out, [place for _, place in patches], *(patch for patch, _ in patches))
+
+    def _share(self, x: Tensor, box: Box, tile: Box, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Any]:
+        """What x, which lies at `box` among zeros, adds to the tile; and where in the tile."""
+        fits = list(map(_fit, self._windows, box[2:], tile[2:]))
+        out = self._convolve(x, tile[1], weight, bias, [padding for padding, _, _ in fits])
+        crop = [part for _, part, _ in fits]
+        if [part.stop - part.start for part in crop] != list(out.shape[2:]):
+            out = out[slice(None), slice(None), *crop].clone()
+        return out, (..., *(place for _, _, place in fits))
+
+
+@lru_cache(4096)
+def _fit(window: Window, inputs: range, tile: range) -> tuple[int, slice, slice]:
+    """The padding for a convolution of `inputs`, which of its outputs are wanted, and their place in the tile."""
+    outputs = window.outputs_that_read(inputs, tile)
+    reads = window.inputs(outputs)
+    before = inputs.start - reads.start
+    least = max(before, reads.stop - inputs.stop, -(-(window.span - len(inputs)) // 2), 0)
+    padding = least + (before - least) % window.stride
+    first, place = (padding - before) // window.stride, outputs.start - tile.start
+    return padding, slice(first, first + len(outputs)), slice(place, place + len(outputs))
+
+
+class _Halos(torch.autograd.Function):
+    """Gives x itself, and the blocks from other ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, route: Route) -> tuple[Tensor, ...]:
+        rank = route.grid._job.rank
+        sends, receives = (
+            [block for block in blocks if block.peer != rank] for blocks in (route.sends, route.receives)
+        )
+        ctx.route = Route(route.grid, sends, receives, route.shape, route.dtype)
+        return x.view_as(x), *swap(ctx.route, [x[slices_of(place)] for _, place in sends], x.device)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, of_x: Tensor, *of_halos: Tensor) -> tuple[Tensor | None, ...]:
+        adjoint = ctx.route.reversed(of_x.shape)
+        # Only the convolution reads this output, so its gradient is ours to change.
+        for (_, place), piece in zip(adjoint.receives, swap(adjoint, of_halos, of_x.device), strict=True):
+            of_x[slices_of(place)] += piece
+        return of_x, None, None
+
+
+class _AddPatches(torch.autograd.Function):
+    """torch's own in-place addition to a slice would copy the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, places: list[Any], *patches: Tensor) -> Tensor:
+        ctx.places = places
+        ctx.mark_dirty(out)
+        for place, patch in zip(places, patches, strict=True):
+            out[place] += patch
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None, *(gradient[place] for place in ctx.places)

@@ -1,0 +1,56 @@
+"""From torch's modules to split ones, and back."""
+
+from torch import Tensor, nn
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.distributed._job import current_job
+from fast_trainer.parallel._batch_norm import SplitBatchNorm
+from fast_trainer.parallel._convolution import SplitConvolution
+from fast_trainer.parallel._grid import Grid, check_open
+from fast_trainer.parallel._layer import SplitLayer
+from fast_trainer.parallel._linear import SplitLinear
+from fast_trainer.parallel._loss import ELEMENTWISE, OVER_CLASSES, SplitLoss
+from fast_trainer.parallel._pooling import SplitPooling
+from fast_trainer.parallel._transfer import slices_of
+
+_POOLS = {getattr(nn, f"{kind}Pool{axes}d"): (axes, kind == "Max") for kind in ("Max", "Avg") for axes in (1, 2, 3)}
+
+
+def distribute(
+    module: nn.Module, grid: Grid, output_grid: Grid | None = None, weight_grid: Grid | None = None
+) -> nn.Module:
+    """A layer that takes tiles on `grid` and gives them on `output_grid`, with rank 0's weights. All ranks call it."""
+    output_grid, kind = output_grid or grid, type(module)
+    check_open(grid, output_grid, weight_grid or grid)
+    if weight_grid is not None and kind is not nn.Linear:
+        raise InputError(f"Only Linear takes a weight_grid; {kind.__name__} keeps its weights with its outputs.")
+    layer: SplitLayer
+    # By exact type: a subclass may compute something else.
+    if type(module) is nn.Linear:
+        layer = SplitLinear(module, grid, output_grid, weight_grid)
+    elif kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+        layer = SplitConvolution(module, grid, output_grid)
+    elif kind in _POOLS:
+        layer = SplitPooling(module, grid, output_grid, *_POOLS[kind])
+    elif kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+        layer = SplitBatchNorm(module, grid, output_grid)
+    elif kind in (*OVER_CLASSES, *ELEMENTWISE):
+        layer = SplitLoss(module, grid)
+    else:
+        raise InputError(
+            f"{kind.__name__} cannot be split; torch's linear, convolution, pooling, batch norm and loss modules can."
+        )
+    return layer.train(module.training)
+
+
+def state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """What the same model of ordinary modules would give, on the host of every rank. All ranks call it."""
+    whole = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    for path, layer in model.named_modules(remove_duplicate=False):
+        for name, (shape, boxes) in layer._layouts.items() if isinstance(layer, SplitLayer) else ():
+            key = f"{path}.{name}".removeprefix(".")
+            tiles = current_job().gather(whole[key])
+            whole[key] = whole[key].new_empty(shape)
+            for rank, box in boxes.items():
+                whole[key][slices_of(box)] = tiles[rank]
+    return whole

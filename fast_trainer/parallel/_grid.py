@@ -1,0 +1,113 @@
+import copy
+import math
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate, product
+from typing import Any
+
+from fast_trainer import _native
+from fast_trainer.core._book import RangePartitionBook
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.core._options import whole
+from fast_trainer.distributed._job import current_job
+
+Box = tuple[range, ...]
+"""A block of a whole tensor, as its indices along each axis."""
+
+
+class Grid:
+    """Ranks in row-major order, with `shape[a]` tiles along axis a. All ranks make the call.
+
+    `sizes[a]` gives the tiles' lengths along axis a, or their proportions for a tensor of another length.
+    Without it, they are even. A grid has no process group of its own, only buffers.
+    """
+
+    def __init__(
+        self, ranks: Iterable[int], shape: Sequence[int], sizes: Sequence[Sequence[int] | None] | None = None
+    ) -> None:
+        self._job = current_job()
+        ranks, shape = tuple(ranks), tuple(shape)
+        sizes = [None] * len(shape) if sizes is None else [None if axis is None else tuple(axis) for axis in sizes]
+        self._job.agree({"their grid": (ranks, shape, sizes)}, "all ranks must make the same grids in the same order")
+        self._ranks = tuple(whole(0, self._job.size - 1)("A grid's rank", rank) for rank in ranks)
+        self._shape = tuple(whole(1)("A grid's number of tiles", count) for count in shape)
+        if len(set(self._ranks)) != len(ranks) or len(ranks) != math.prod(self._shape):
+            raise InputError(f"A grid of shape {shape} needs {math.prod(shape)} distinct ranks, not {shown(ranks)}.")
+        if len(sizes) != len(shape) or not all(map(_are_sizes, sizes, shape)):
+            raise InputError(f"sizes is {shown(sizes)}, but needs for each axis None, or a length for each tile.")
+        self._sizes, self._is_closed, self._buffers = sizes, False, _native.Workspace()
+        self._channel = self._job.shared_channel if self._job.size > 1 else None
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self._ranks
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def index(self) -> tuple[int, ...] | None:
+        """This rank's tile, or None outside the grid."""
+        return self._indices().get(self._job.rank)
+
+    def slices(self, shape: Sequence[int]) -> tuple[slice, ...] | None:
+        """This rank's part of a whole tensor of that shape, or None outside the grid."""
+        box = self._tiles(shape).get(self._job.rank)
+        return None if box is None else tuple(slice(axis.start, axis.stop) for axis in box)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._buffers.release()
+
+    def __enter__(self) -> "Grid":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: Any) -> "Grid":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Grid({list(self._ranks)}, {self._shape})"
+
+    def _indices(self) -> dict[int, tuple[int, ...]]:
+        return dict(zip(self._ranks, product(*map(range, self._shape)), strict=True))
+
+    def _book(self, axis: int, length: int) -> RangePartitionBook:
+        if (sizes := self._sizes[axis]) is None:
+            return RangePartitionBook.even(length, self._shape[axis])
+        return RangePartitionBook(tuple(int(end) * length // int(sum(sizes)) for end in accumulate(sizes, initial=0)))
+
+    def _tiles(self, shape: Sequence[int]) -> dict[int, Box]:
+        if len(shape) != len(self._shape):
+            raise InputError(f"{self} has {len(self._shape)} axes, but the tensor has {len(shape)}.")
+        return self._boxes([self._book(axis, length) for axis, length in enumerate(shape)])
+
+    def _boxes(self, books: Sequence[RangePartitionBook]) -> dict[int, Box]:
+        return {
+            rank: tuple(range(book[k].start, book[k].stop) for book, k in zip(books, index, strict=True))
+            for rank, index in self._indices().items()
+        }
+
+    def _first_along(self, axes: Collection[int]) -> "Grid":
+        """The ranks whose index is 0 along these axes."""
+        ranks = [rank for rank, index in self._indices().items() if not any(index[axis] for axis in axes)]
+        grid = self._rearranged(ranks, [1 if axis in axes else count for axis, count in enumerate(self._shape)])
+        grid._sizes = [None if axis in axes else sizes for axis, sizes in enumerate(self._sizes)]
+        return grid
+
+    def _rearranged(self, ranks: Sequence[int], shape: Sequence[int]) -> "Grid":
+        grid = copy.copy(self)
+        grid._ranks, grid._shape, grid._sizes = tuple(ranks), tuple(shape), [None] * len(shape)
+        return grid
+
+
+def _are_sizes(sizes: Sequence[Any] | None, count: int) -> bool:
+    return sizes is None or (len(sizes) == count and sum(whole(0)("A tile's size", size) for size in sizes) > 0)
+
+
+def check_open(*grids: Grid) -> None:
+    for grid in grids:
+        if not isinstance(grid, Grid) or grid._is_closed:
+            raise InputError(f"{shown(grid)} is not an open Grid.")

@@ -1,0 +1,154 @@
+"""Every movement is a list of blocks that go from one rank's tensor to another's. Its adjoint is the reverse."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fast_trainer.parallel._census import Census
+from fast_trainer.parallel._grid import Box, Grid
+
+NOTHING = (0,)
+"""The shape on a rank that holds no tile."""
+
+
+class Block(NamedTuple):
+    peer: int
+    place: Box
+    """In this rank's own tensor."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """One rank's side of a movement, with at most one block to and from each rank."""
+
+    grid: Grid
+    sends: Sequence[Block]
+    receives: Sequence[Block]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    fill: float | None = None
+    """With None, blocks that arrive at one place add up. Else they never overlap, and this stands between them."""
+
+    def reversed(self, shape: Sequence[int]) -> "Route":
+        return Route(self.grid, self.receives, self.sends, tuple(shape), self.dtype)
+
+
+def slices_of(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(axis.start, axis.stop) for axis in box)
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(map(len, box))
+
+
+def route_between(census: Census, held: Mapping[int, Box], wanted: Mapping[int, Box], fill: float | None) -> Route:
+    """Each rank gets what all others hold of the box that it wants."""
+    rank = census.grid._job.rank
+
+    def overlaps(own: Box | None, others: Mapping[int, Box]) -> list[Block]:
+        places = {} if own is None else {peer: _overlap(own, others[peer]) for peer in sorted(others)}
+        return [Block(peer, place) for peer, place in places.items() if all(place)]
+
+    shape = shape_of(wanted[rank]) if rank in wanted else NOTHING
+    return Route(
+        census.grid, overlaps(held.get(rank), wanted), overlaps(wanted.get(rank), held), shape, census.dtype, fill
+    )
+
+
+def _overlap(own: Box, other: Box) -> Box:
+    return tuple(
+        range(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start) for a, b in zip(own, other, strict=True)
+    )
+
+
+def swap(route: Route, outgoing: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Sends a tensor for each of `sends`, and returns one for each of `receives`.
+
+    Nothing waits until all is posted, so ranks that send in a cycle cannot deadlock.
+    """
+    grid, rank = route.grid, route.grid._job.rank
+    sent = {peer: piece for (peer, _), piece in zip(route.sends, outgoing, strict=True)}
+    own = sent.pop(rank, None)
+    sent = {
+        peer: piece if piece.is_contiguous() else _buffer(route, piece.shape, device).copy_(piece)
+        for peer, piece in sent.items()
+    }
+    arriving = {peer: _buffer(route, shape_of(place), device) for peer, place in route.receives if peer != rank}
+    if grid._channel is not None and device.type == "cpu":
+        grid._channel.exchange(
+            *([_bytes(pieces.get(peer)) for peer in range(grid._job.size)] for pieces in (sent, arriving))
+        )
+    elif sent or arriving:
+        calls = ((dist.irecv, arriving), (dist.isend, sent))
+        for work in dist.batch_isend_irecv(
+            [dist.P2POp(call, t, peer) for call, pieces in calls for peer, t in pieces.items()]
+        ):
+            work.wait()
+    return [own if own is not None and peer == rank else arriving[peer] for peer, _ in route.receives]
+
+
+def _buffer(route: Route, shape: Sequence[int], device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=route.dtype, device=device)
+    memory = route.grid._buffers.acquire(math.prod(shape) * route.dtype.itemsize).bytes()
+    return torch.frombuffer(memory, dtype=route.dtype).view(tuple(shape))
+
+
+def _bytes(piece: Tensor | None) -> np.ndarray:
+    if piece is None:
+        return np.zeros(0, np.uint8)
+    flat = piece.detach().resolve_conj().resolve_neg().as_strided((piece.numel(),), (1,))
+    return flat.view(torch.uint8).numpy()
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, route: Route) -> Tensor:
+        ctx.adjoint = route.reversed(x.shape)
+        pieces = swap(route, [x[slices_of(place)] for _, place in route.sends], x.device)
+        out = torch.full(route.shape, route.fill or 0, dtype=route.dtype, device=x.device)
+        for (_, place), piece in zip(route.receives, pieces, strict=True):
+            (Tensor.add_ if route.fill is None else Tensor.copy_)(out[slices_of(place)], piece)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return move(gradient, ctx.adjoint, True), None, None
+
+
+def move(x: Tensor, route: Route, requires_grad: bool) -> Tensor:
+    """If any tile needs a gradient, every rank must take part in the backward pass, whatever its own x needs."""
+    if requires_grad:
+        return _Move.apply(x, anchor(True), route)
+    moved = _Move.apply(x.detach(), anchor(False), route)
+    return tied(moved, x) if x.requires_grad and torch.is_grad_enabled() else moved
+
+
+def anchor(requires_grad: bool) -> Tensor:
+    return torch.zeros((), requires_grad=requires_grad)
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.likes = [(x.shape, {"dtype": x.dtype, "device": x.device}) for x in inputs]
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient, *(torch.zeros(shape, **options) for shape, options in ctx.likes)
+
+
+def tied(result: Tensor, *inputs: Tensor | None) -> Tensor:
+    """A rank with nothing to compute must still reach the movements behind its inputs in the backward pass."""
+    return _Tie.apply(result, *(x for x in inputs if x is not None))
+
+
+def nothing(x: Tensor, *more: Tensor | None, keep_batch: bool = False) -> Tensor:
+    return tied(x.new_zeros((*x.shape[:1], 0) if keep_batch else NOTHING), x, *more)
