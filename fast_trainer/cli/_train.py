@@ -11,7 +11,7 @@ from typing import Any
 from fast_trainer.cli._flags import add_flags, given_flags, read_config_file
 from fast_trainer.cli._printing import print_rows
 from fast_trainer.cli._ranks import as_rank
-from fast_trainer.distributed._environment import restart_count
+from fast_trainer.distributed._environment import restarted_job_began
 from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._run_folder import RunFolder
 
@@ -32,8 +32,9 @@ def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return options | given_flags(arguments, TrainConfig)
 
 
-def _earlier_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    folder, resume = RunFolder(arguments.out), arguments.resume or restart_count() > 0
+def _earlier_options(arguments: argparse.Namespace, began: float | None) -> dict[str, Any]:
+    folder = RunFolder(arguments.out)
+    resume = arguments.resume or folder.was_started_since(began)
     folder.check_usable(resume, arguments.overwrite)
     return dataclasses.asdict(folder.read_config()) if resume and folder.config.is_file() else {}
 
@@ -41,7 +42,8 @@ def _earlier_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     given = _given_options(arguments)
     with as_rank(TrainConfig(**given).timeout) as rank:
-        config = TrainConfig(**rank.lead(lambda: _earlier_options(arguments)) | given)
+        began = restarted_job_began(rank.gather)
+        config = TrainConfig(**rank.lead(lambda: _earlier_options(arguments, began)) | given)
         from fast_trainer.data._dataset import Dataset
 
         dataset = Dataset.open(arguments.dataset)

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from fast_trainer.core._book import RangePartitionBook
@@ -104,13 +105,28 @@ def _concatenated(values: Sequence[Any]) -> Any:
         return values[0]
     if isinstance(values[0], torch.Tensor):
         return torch.cat([torch.atleast_1d(value).to(values[0].device) for value in values])
-    return [item for value in values for item in value] if isinstance(values[0], list) else values[0]
+    if isinstance(values[0], np.ndarray):
+        return np.concatenate(values)
+    if (
+        all(map(_holds_tensors, values))
+        and all(len({item.shape[:1] for item in v}) == 1 for v in values)
+        and len(set(map(len, values))) == 1
+    ):
+        return [_concatenated(items) for items in zip(*values, strict=True)]
+    return [item for value in values for item in value] if isinstance(values[0], list | tuple) else values[0]
+
+
+def _holds_tensors(value: Any) -> bool:
+    """As torch collates a tuple of tensors."""
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, torch.Tensor) for item in value)
 
 
 def _share(value: Any, rows: slice, total: int) -> Any:
     if isinstance(value, Mapping):
         return {name: _share(item, rows, total) for name, item in value.items()}
-    has_rows = isinstance(value, list) or (isinstance(value, torch.Tensor) and value.ndim > 0)
+    if _holds_tensors(value) and all(item.shape[:1] == (total,) for item in value):
+        return [item[rows] for item in value]
+    has_rows = isinstance(value, list | tuple) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0)
     return value[rows] if has_rows and len(value) == total else value
 
 

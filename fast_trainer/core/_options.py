@@ -23,7 +23,8 @@ def check_options(config: Any) -> None:
     for field in dataclasses.fields(config):
         check, value = field.metadata["check"], getattr(config, field.name)
         if check is not None and not (value is None and field.default is None):
-            object.__setattr__(config, field.name, check(field.name, value))
+            label = f"{field.name} ({flag_name(field.name)})" if "_" in field.name else field.name
+            object.__setattr__(config, field.name, check(label, value))
 
 
 def flag_name(field_name: str) -> str:
@@ -31,8 +32,7 @@ def flag_name(field_name: str) -> str:
 
 
 def _refuse(name: str, value: object, wanted: str) -> InputError:
-    label = f"{name} ({flag_name(name)})" if "_" in name else name
-    return InputError(f"{label} is {shown(value)}, but must be {wanted}.")
+    return InputError(f"{name} is {shown(value)}, but must be {wanted}.")
 
 
 def whole(minimum: int, maximum: int = _LARGEST_COUNT) -> Check:
@@ -97,5 +97,6 @@ def fanout_list(name: str, value: Any) -> Sequence[int]:
 positive = number("a positive number", lambda value: value > 0)
 not_negative = number("a number of at least 0", lambda value: value >= 0)
 share = number("a share from 0 to 1", lambda value: 0 <= value <= 1)
+below_one = number("at least 0 and below 1", lambda value: 0 <= value < 1)
 random_seed = whole(0, 2**64 - 1)
 thread_count = whole(1, 1024)

@@ -1,3 +1,4 @@
+import hashlib
 import importlib
 import importlib.util
 import sys
@@ -9,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from fast_trainer.core._errors import InputError, first_line, shown
 
 T = TypeVar("T", bound=Callable[..., Any])
+_PLUGIN = "_fast_trainer_plugin_"
 
 
 class Registry(Generic[T]):
@@ -52,7 +54,7 @@ class Registry(Generic[T]):
         if home.endswith(".py") and not Path(home).is_file():
             raise InputError(f"The {self._kind} file {home} does not exist.")
         try:
-            return _run_file(Path(home).resolve()) if home.endswith(".py") else importlib.import_module(home)
+            return run_file(Path(home).resolve()) if home.endswith(".py") else importlib.import_module(home)
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise InputError(f"The {self._kind}'s module {home} failed to load: {cause}.") from error
@@ -64,8 +66,14 @@ def absolute_name(name: str) -> str:
     return f"{Path(home).resolve()}:{attribute}" if home.endswith(".py") else name
 
 
-def _run_file(path: Path) -> ModuleType:
-    module_name = f"_fast_trainer_plugin_{path.stem}_{abs(hash((path, path.read_bytes())))}"
+def plugin_files(pickled: bytes) -> list[Path]:
+    """What another process must run before it can unpickle this."""
+    loaded = [(name, module) for name, module in list(sys.modules.items()) if name.startswith(_PLUGIN)]
+    return [Path(str(module.__file__)) for name, module in loaded if name.encode() in pickled]
+
+
+def run_file(path: Path) -> ModuleType:
+    module_name = f"{_PLUGIN}{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
     if module_name in sys.modules:
         return sys.modules[module_name]
     spec = importlib.util.spec_from_file_location(module_name, path)

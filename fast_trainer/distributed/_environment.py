@@ -1,6 +1,10 @@
 """What a launcher tells a process. Imports no torch."""
 
+import contextlib
+import math
 import os
+from collections.abc import Callable
+from typing import Any
 
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import number
@@ -35,5 +39,20 @@ def local_rank(rank: int) -> int:
     return _number("LOCAL_RANK", rank)
 
 
-def restart_count() -> int:
-    return _number("TORCHELASTIC_RESTART_COUNT")
+def restarted_job_began(gather: Callable[[Any], list[Any]]) -> float | None:
+    """The time when torchrun began, if it has restarted this job. Only the failed machine counts a restart."""
+    under_torchrun = "TORCHELASTIC_RESTART_COUNT" in os.environ
+    counts, times = zip(
+        *gather((_number("TORCHELASTIC_RESTART_COUNT"), _launcher_began() if under_torchrun else math.inf)), strict=True
+    )
+    return min(times) if any(counts) else None
+
+
+def _launcher_began() -> float:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process().parents():
+            if "TORCHELASTIC_RESTART_COUNT" not in process.environ():
+                return process.create_time()
+    return 0.0

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import secrets
 import signal
 import time
 from collections.abc import Iterator
@@ -13,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from fast_trainer.core._errors import TrainingError, first_line
-from fast_trainer.distributed._environment import local_rank, names_a_job, restart_count
+from fast_trainer.distributed._environment import local_rank, names_a_job
 from fast_trainer.distributed._job import current_job, has_process_group
-from fast_trainer.distributed._verdict import blames_a_peer
+from fast_trainer.distributed._verdict import blames_a_peer, named
 from fast_trainer.distributed._watch import POLL_SECONDS, Watch
 
 # Importing torch from a shared disk can outlast a timeout that suits a step.
@@ -30,9 +31,7 @@ def job_from_environment(timeout: float) -> Iterator[None]:
         yield
         return
     store, rank, size = _rendezvous(timeout)
-    # The keys of an earlier attempt, or of an earlier fit, would break the new groups.
-    store = dist.PrefixStore(f"fast-trainer/{restart_count()}", store)
-    store = dist.PrefixStore(str(store.add(f"visits/{rank}", 1)), store)
+    store = _fresh_keys(store, rank, size, max(timeout, _LEAST_START_SECONDS))
     watch = Watch(own_connection(store), rank, size, timeout, quiet=False)
     try:
         with process_group(store, rank, size, timeout, watch):
@@ -60,6 +59,29 @@ def _rendezvous(timeout: float) -> tuple[Any, int, int]:
             f"Rank {os.environ['RANK']} could not meet all {os.environ['WORLD_SIZE']} ranks at {place} "
             f"({first_line(error)}); check that all have started, and that the port is free."
         ) from error
+
+
+def _fresh_keys(store: Any, rank: int, size: int, patience: float) -> Any:
+    """An earlier attempt's keys would break the new groups, and machines count torchrun's restarts differently.
+
+    So each rank posts a new token, and rank 0 answers it with its own, which becomes the prefix.
+    """
+    lobby, token, deadline = dist.PrefixStore("fast-trainer", store), secrets.token_hex(8), time.monotonic() + patience
+    lobby.set(f"token/{rank}", token)
+    waiting = [0] if rank else list(range(1, size))
+    while waiting:
+        if time.monotonic() > deadline:
+            raise TrainingError(f"{named(waiting)} did not come within {patience:g} s; check that all have started.")
+        time.sleep(POLL_SECONDS / 5)
+        if rank and lobby.check([f"answer/{token}"]):
+            token, waiting = lobby.get(f"answer/{token}").decode(), []
+            lobby.set(f"{token}/heard/{rank}", "1")
+        elif not rank:
+            waiting = [peer for peer in waiting if not lobby.check([f"{token}/heard/{peer}"])]
+            for key in (f"token/{peer}" for peer in waiting):
+                if lobby.check([key]):
+                    lobby.set(f"answer/{lobby.get(key).decode()}", token)
+    return dist.PrefixStore(token, lobby)
 
 
 def own_connection(store: Any) -> Any:

@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from fast_trainer.core._errors import InputError, first_line
 from fast_trainer.core._machine import usable_cores
+from fast_trainer.core._registry import plugin_files, run_file
 from fast_trainer.core._signals import handling
 from fast_trainer.distributed._environment import names_a_job
 from fast_trainer.distributed._job import has_process_group
@@ -45,6 +46,7 @@ class _Ranks:
     size: int
     timeout: float
     prints_to_stderr: bool
+    plugins: list[Path]
 
     def store(self) -> Any:
         return dist.FileStore(str(self.folder / "store"), -1)
@@ -53,9 +55,10 @@ class _Ranks:
 def launch(work: Callable[[], T], nproc: int, timeout: float) -> T:
     """Runs `work` on new ranks, and returns rank 0's result or raises the first failure."""
     with tempfile.TemporaryDirectory(prefix="fast-trainer-") as folder:
-        ranks = _Ranks(Path(folder), nproc, timeout, sys.stdout is sys.stderr)
         # torch's own pickler would make the ranks share a model's tensors.
-        (ranks.folder / "work").write_bytes(_pickled(work))
+        pickled = _pickled(work)
+        ranks = _Ranks(Path(folder), nproc, timeout, sys.stdout is sys.stderr, plugin_files(pickled))
+        (ranks.folder / "work").write_bytes(pickled)
         store, processes = ranks.store(), list[Any]()
         try:
             with handling(signal.SIGTERM, lambda: [process.terminate() for process in processes]):
@@ -125,6 +128,8 @@ def _run(rank: int, ranks: _Ranks) -> None:
         if _is_orphan():
             raise KeyboardInterrupt
         with process_group(ranks.store(), rank, ranks.size, ranks.timeout, watch):
+            for path in ranks.plugins:
+                run_file(path)
             result = pickle.loads((ranks.folder / "work").read_bytes())()
             if rank == 0:
                 (ranks.folder / "result").write_bytes(pickle.dumps(result))

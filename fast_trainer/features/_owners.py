@@ -77,7 +77,9 @@ class Owners:
                 self._leave(min(num_steps, together))
                 raise
             started, num_steps = time.perf_counter(), num_steps - len(group)
-            asked = self._order([orders for batch in group for orders in _orders_of(batch)])
+            asked = self._order(
+                [orders for batch in group for orders in _orders_of(batch)], group[0].sample.step.hops[-1].key
+            )
             promised.extend(zip(group, asked[::2], asked[1::2], strict=True))
             del group, asked
             try:
@@ -106,14 +108,18 @@ class Owners:
         return theirs
 
     def _leave(self, num_batches: int) -> None:
-        self._swap_counts(np.full((self._job.size, 2 * num_batches), _LEAVING))
+        self._swap_counts(np.full((self._job.size, 2 * num_batches + 1), _LEAVING))
 
-    def _order(self, wanted: list[_Orders]) -> list[_Orders]:
+    def _order(self, wanted: list[_Orders], key: int = 0) -> list[_Orders]:
         """Returns what the others ask of this rank, in the same order."""
-        counts = self._swap_counts(np.stack([orders.counts for orders in wanted], axis=1))
+        marks = np.full(self._job.size, key >> 1)
+        header = self._swap_counts(np.stack([*(orders.counts for orders in wanted), marks], axis=1))
+        counts = header[:, :-1]
         if (counts == _LEAVING).any():
             rank = int(np.argmax(counts[:, 0] == _LEAVING))
             raise PeerError(f"Rank {rank} left its pass over the loader early; all ranks must take the same batches.")
+        if (header[:, -1] != marks).any():
+            raise InputError("The ranks' loaders are at different epochs; call set_epoch alike on all of them.")
         by_owner = zip(*(pieces(*orders) for orders in wanted), strict=True)
         incoming = [np.empty(total, self.id_dtype) for total in counts.sum(axis=1)]
         self._channel.exchange([np.concatenate(nodes, dtype=self.id_dtype) for nodes in by_owner], incoming)

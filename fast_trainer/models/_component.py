@@ -47,6 +47,10 @@ class Component(nn.Module):
         if load is not None:
             load_weights(module, _earlier_weights(Path(load), load_name), f"The weights in {load}")
         if frozen:
+            if any(map(nn.parameter.is_lazy, module.parameters())):
+                raise InputError(
+                    f"{type(module).__name__} has no weights yet to freeze; load some, or declare its input's width."
+                )
             module.requires_grad_(False).eval()
         self._start = {name: t.clone() for name, t in module.state_dict().items()} if frozen or load else None
 

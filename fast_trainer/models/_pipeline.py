@@ -58,19 +58,37 @@ class Pipeline(nn.Module):
         streams = _as_share(batch) if is_replica else Batch(**batch)
         if not self._is_checked:
             self.check(streams)
-        for owner, component in self._named():
-            values = component(*(streams[name] for name, _ in component._reads))
-            for (name, declared), value in zip(component._adds, values, strict=True):
-                if not fits(found := stream_of(as_declared(value)), declared):
-                    raise InputError(f"{owner} declares {name} as {declared}, but gave {found}.")
-                streams[name] = value
+        _run(self._named(), streams)
         return Batch(**{k: v for k, v in streams.items() if isinstance(v, Tensor)}) if is_replica else streams
+
+    def _only(self, wanted: str, batch: Batch) -> Any:
+        """Runs just what one stream depends on. A loss may need labels that prediction lacks."""
+        needed, components = {wanted}, list[tuple[str, Any]]()
+        for owner, component in reversed(self._named()):
+            if needed.intersection(dict(component._adds)):
+                needed.update(dict(component._reads))
+                components.insert(0, (owner, component))
+        _run(components, streams := Batch(**batch))
+        return streams[wanted]
 
     def _named(self) -> list[tuple[str, Any]]:
         return list(self.components.items())
 
     def _added(self) -> list[str]:
         return [name for _, component in self._named() for name, _ in component._adds]
+
+
+def _run(components: list[tuple[str, Any]], streams: Batch) -> None:
+    for owner, component in components:
+        try:
+            values = component(*(streams[name] for name, _ in component._reads))
+        except Exception as error:
+            error.add_note(f"This was in the component {owner}.")
+            raise
+        for (name, declared), value in zip(component._adds, values, strict=True):
+            if not fits(found := stream_of(as_declared(value)), declared):
+                raise InputError(f"{owner} declares {name} as {declared}, but gave {found}.")
+            streams[name] = value
 
 
 def in_order(streams: Mapping[str, tuple[Iterable[str], Iterable[str]]]) -> list[str]:

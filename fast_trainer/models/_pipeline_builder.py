@@ -57,7 +57,7 @@ class PipelineBuilder:
     def _of_module(self, owner: str, entry: Mapping[str, Any]) -> Component:
         try:
             module = _MODULES.get(entry["module"])(**entry.get("options", {}))
-        except TypeError as error:
+        except (TypeError, ValueError, RuntimeError, AssertionError) as error:
             raise InputError(
                 f"pipeline.{owner}: its options do not fit {entry['module']}: {first_line(error)}."
             ) from error
@@ -91,8 +91,12 @@ class PipelineBuilder:
         return Component(module, *streams, **self._options(owner, entry))
 
     def _options(self, owner: str, entry: Mapping[str, Any]) -> dict[str, Any]:
-        load = entry.get("load") if self.loads else None
-        return {"frozen": entry.get("frozen", False), "load": load, "load_name": entry.get("load_name", owner)}
+        options = {
+            "frozen": entry.get("frozen", False),
+            "load": entry.get("load"),
+            "load_name": entry.get("load_name", owner),
+        }
+        return options if self.loads else {}
 
 
 def _names(owner: str, entry: Mapping[str, Any]) -> tuple[list[str], list[str]]:

@@ -9,7 +9,7 @@ from fast_trainer.parallel._census import take_census
 from fast_trainer.parallel._grid import Grid
 from fast_trainer.parallel._layer import SplitLayer, channel_holders, spread_over_channels
 from fast_trainer.parallel._primitives import all_reduce, repartition
-from fast_trainer.parallel._transfer import nothing
+from fast_trainer.parallel._transfer import nothing, tied
 
 
 class SplitBatchNorm(SplitLayer):
@@ -38,7 +38,7 @@ class SplitBatchNorm(SplitLayer):
         if held != grid._tiles(shape):
             x = repartition(x, self._grid, grid)
         if grid.index is None:
-            return x
+            return tied(x, self.weight)
         axes, precise = [0, *range(2, x.ndim)], x.to(torch.promote_types(x.dtype, torch.float32))
         if uses_batch:
             mean = all_reduce(precise.sum(axes, keepdim=True), grid, axes) / count

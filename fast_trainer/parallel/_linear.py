@@ -5,7 +5,7 @@ from fast_trainer.core._errors import InputError
 from fast_trainer.parallel._census import take_census
 from fast_trainer.parallel._grid import Grid
 from fast_trainer.parallel._layer import SplitLayer
-from fast_trainer.parallel._transfer import move, nothing, route_between
+from fast_trainer.parallel._transfer import move, nothing, route_between, tied
 
 
 class SplitLinear(SplitLayer):
@@ -35,7 +35,7 @@ class SplitLinear(SplitLayer):
         if self._rank in self._tiles:
             x = F.linear(x, self.weight, self.bias if self._rank in self._adders else None)
         if (census := take_census(x, self._weight_grid, self._output_grid)) is None:
-            return x
+            return tied(x, self.weight)
         products = {rank: (*rows, outputs) for rank, (outputs, _) in self._tiles.items()}
         route = route_between(census, products, self._output_grid._tiles((*batch, self._sizes[0])), None)
         return move(x, route, census.requires_grad)

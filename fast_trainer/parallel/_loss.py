@@ -43,9 +43,16 @@ class SplitLoss(SplitLayer):
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
         if self._grid.index is None:
             return tied(x.new_zeros(()), x, target)
-        own = self._summed(x, target) if x.numel() else tied(x.new_zeros(()), x, target)
-        sums = torch.stack([own.detach().double(), torch.as_tensor(self._weight(x, target), device=x.device).double()])
-        total, weight = all_reduce(sums, self._grid)
+        facts: list[Tensor | int]
+        try:
+            own = self._summed(x, target) if x.numel() else tied(x.new_zeros(()), x, target)
+            facts, failure = [own.detach(), self._weight(x, target), 0], None
+        except (RuntimeError, ValueError, IndexError) as error:
+            facts, failure = [0, 0, 1], error
+        sums = torch.stack([torch.as_tensor(fact, device=x.device).double() for fact in facts])
+        total, weight, failures = all_reduce(sums, self._grid)
+        if failures:
+            raise InputError(f"On {int(failures)} rank(s), the target does not fit the loss's input.") from failure
         scale = 1 / weight if self._is_mean else torch.ones_like(weight)
         return (total * scale).to(own.dtype) + (own - own.detach()) * scale.to(own.dtype)
 

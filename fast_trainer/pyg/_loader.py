@@ -1,6 +1,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,18 @@ from fast_trainer.pyg._slicing import Slicer
 
 _BATCHES_IN_USE = 3
 _Sliced = tuple[Any, dict[str, Tensor]]
+
+
+@dataclass
+class _Pass(Iterator[Any]):
+    batches: Iterator[Any]
+    count: Callable[[], int]
+
+    def __next__(self) -> Any:
+        return next(self.batches)
+
+    def __len__(self) -> int:
+        return self.count()
 
 
 class NeighborLoader(loader.NeighborLoader):
@@ -84,7 +97,7 @@ class NeighborLoader(loader.NeighborLoader):
             return super().__iter__()
         # Drawn now, so that what the loop's body draws cannot depend on how far the threads are ahead.
         key, positions = new_key(self.generator), iter(self._index_sampler)
-        return map(self._finished, self._samples(positions, key))
+        return _Pass(map(self._finished, self._samples(positions, key)), self.__len__)
 
     def filter_fn(self, out: Any) -> Any:
         return self._finished((out, {})) if isinstance(self.node_sampler, Sampler) else super().filter_fn(out)

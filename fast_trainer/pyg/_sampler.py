@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.sampler import BaseSampler, SamplerOutput
+from torch_geometric.sampler import BaseSampler, NumNeighbors, SamplerOutput
 from torch_geometric.utils import to_edge_index
 
 from fast_trainer import _native
@@ -39,8 +39,6 @@ class Sampler(BaseSampler):
         max_idle_buffers: int,
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
-        fanouts = num_neighbors.values if type(num_neighbors).__name__ == "NumNeighbors" else num_neighbors
-        self.num_neighbors: Sequence[int] = [] if fanouts in ([], ()) else list(fanout_list("num_neighbors", fanouts))
         kinds = one_of("directional", "bidirectional", "induced")
         self._kind = kinds("subgraph_type", getattr(subgraph_type, "value", subgraph_type))
         self.disjoint = disjoint or time_attr is not None
@@ -49,16 +47,20 @@ class Sampler(BaseSampler):
         sources, targets = edges_of(data)
         edge_times = None if time_attr is None else self._edge_times(data, time_attr, sources, input_time)
         weights = None if weight_attr is None else _weights(data, weight_attr)
-        edges = _native.EdgeList(sources, targets, edge_times, weights, data.num_nodes or 0)
-        self._native = _native.SubgraphSampler(
-            edges,
-            list(self.num_neighbors),
-            bool(replace),
-            bool(self.disjoint),
-            self._kind == "induced",
-            latest,
-            max_idle_buffers,
-        )
+        self._edges = _native.EdgeList(sources, targets, edge_times, weights, data.num_nodes or 0)
+        self._options = (bool(replace), bool(self.disjoint), self._kind == "induced", latest, max_idle_buffers)
+        self.num_neighbors = num_neighbors
+
+    @property
+    def num_neighbors(self) -> Any:
+        return self._num_neighbors
+
+    @num_neighbors.setter
+    def num_neighbors(self, given: Any) -> None:
+        given = given.values if isinstance(given, NumNeighbors) else given
+        fanouts = [] if isinstance(given, Sequence) and not given else list(fanout_list("num_neighbors", given))
+        self._native = _native.SubgraphSampler(self._edges, fanouts, *self._options)
+        self._num_neighbors = self._arguments["num_neighbors"] = NumNeighbors(fanouts)
 
     def __getstate__(self) -> dict[str, Any]:
         return self._arguments
@@ -133,7 +135,7 @@ def _vector(data: Any, name: str) -> np.ndarray:
 
 
 def _weights(data: Any, name: str) -> np.ndarray:
-    if name not in data or not data.is_edge_attr(name):
+    if name not in data or len(data[name]) != data.num_edges:
         raise InputError(f"weight_attr is {shown(name)}, which is no attribute of the edges.")
     weights = packed(_vector(data, name), np.float32)
     if not (np.isfinite(weights) & (weights >= 0)).all():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-EPOCHS = 30
+EPOCHS, HIDDEN, DROPOUT = 30, 128, 0.5
 FANOUTS_HELP = (
     "neighbours drawn at each hop, from the seeds outwards, one a layer; -1 takes all "
     "(default: 15,10,5; subgraphs: 200)"

@@ -12,6 +12,7 @@ from fast_trainer.cache._names import (
     window_length,
 )
 from fast_trainer.core._options import (
+    below_one,
     boolean,
     check_options,
     each,
@@ -25,7 +26,7 @@ from fast_trainer.core._options import (
     thread_count,
     whole,
 )
-from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, EPOCHS, FANOUTS_HELP, FUSE, FUSE_HELP
+from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, DROPOUT, EPOCHS, FANOUTS_HELP, FUSE, FUSE_HELP, HIDDEN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,8 @@ class SimulateConfig:
     labor: bool = option(False, "as for train", boolean)
     weighted: bool = option(False, "as for train", boolean)
     model: str = option("sage", "the model to be trained, which decides what --fuse does", text)
+    hidden: int = option(HIDDEN, "as for train", whole(1, 1 << 20))
+    dropout: float = option(DROPOUT, "as for train", below_one, "P")
     fuse: str = option("auto", FUSE_HELP, one_of(*FUSE), "WHEN")
     replay: bool = option(False, "as for train", boolean)
     row_bytes: int | None = option(None, "size of a feature row (default: the dataset's)", whole(1))

@@ -58,7 +58,14 @@ def simulate(dataset: Dataset, config: SimulateConfig) -> list[dict[str, Any]]:
 def _first_hop(dataset: Dataset, config: SimulateConfig, workload: Workload) -> FirstHop | None:
     if config.fuse == "off":
         return None
-    model = build_model(config.model, dataset.in_channels, 8, dataset.num_classes or 2, len(workload.fanouts))
+    model = build_model(
+        config.model,
+        dataset.in_channels,
+        config.hidden,
+        dataset.num_classes or 2,
+        len(workload.fanouts),
+        dropout=config.dropout,
+    )
     kind = chosen_fusion(config.fuse, model, workload.contents)
     # The weights change no plan.
     return None if kind is None else FirstHop.of("sum", workload.contents)

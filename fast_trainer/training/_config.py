@@ -14,6 +14,7 @@ from fast_trainer.cache._names import (
 )
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import (
+    below_one,
     boolean,
     check_options,
     fanout_list,
@@ -32,7 +33,16 @@ from fast_trainer.core._options import (
 from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, NPROC_HELP, TIMEOUT_HELP, timeout_seconds
 from fast_trainer.models._pipeline_spec import checked_spec
 from fast_trainer.models._registry import BUILT_IN_MODELS
-from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, EPOCHS, FANOUTS_HELP, FUSE, FUSE_HELP, sampling_options
+from fast_trainer.sampling._defaults import (
+    BATCH_SIZE_HELP,
+    DROPOUT,
+    EPOCHS,
+    FANOUTS_HELP,
+    FUSE,
+    FUSE_HELP,
+    HIDDEN,
+    sampling_options,
+)
 
 METRICS = ("accuracy", "micro_f1", "binary_f1", "auroc", "pr_auc", "rmse", "mae", "loss")
 
@@ -61,7 +71,6 @@ def _class_weights(name: str, value: Any) -> str | Sequence[float]:
     return tuple(positive(name, weight) for weight in value)
 
 
-_below_one = number("at least 0 and below 1", lambda value: 0 <= value < 1)
 _between_zero_and_one = number("above 0 and below 1", lambda value: 0 < value < 1)
 
 
@@ -73,8 +82,8 @@ class TrainConfig:
     pipeline: Mapping[str, Any] | None = option(
         None, "components in place of a model; see docs/custom.md", checked_spec, "YAML"
     )
-    hidden: int = option(128, "width of the hidden layers", whole(1, 1 << 20))
-    dropout: float | None = option(None, "share of hidden values dropped (default: 0.5; subgraphs: 0)", _below_one, "P")
+    hidden: int = option(HIDDEN, "width of the hidden layers", whole(1, 1 << 20))
+    dropout: float | None = option(None, "share of hidden values dropped (default: 0.5; subgraphs: 0)", below_one, "P")
     pooling: str = option("sum", "how a subgraph's members are pooled: sum, mean or max", one_of("sum", "mean", "max"))
 
     fanouts: Sequence[int] | None = option(None, FANOUTS_HELP, fanout_list)
@@ -151,7 +160,7 @@ class Sampling:
 
 def resolved(config: TrainConfig, subgraphs: bool, num_training: int) -> TrainConfig:
     """Fills in the defaults that depend on the dataset."""
-    dropout = (0.0 if subgraphs else 0.5) if config.dropout is None else config.dropout
+    dropout = (0.0 if subgraphs else DROPOUT) if config.dropout is None else config.dropout
     config = dataclasses.replace(config, dropout=dropout, **sampling_options(config, subgraphs, num_training))
     for name in ("valid_fanouts", "test_fanouts"):
         check_depth(name, getattr(config, name), config)

@@ -1,5 +1,6 @@
 """Learning a dataset's labels from sampled neighbourhoods."""
 
+import dataclasses
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from fast_trainer.cache._names import check_strategy
+from fast_trainer.cache._names import STRATEGIES, check_strategy
+from fast_trainer.cache._ranking import ranking_of
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._dataset import Dataset
 from fast_trainer.data._splits import STANDARD_SPLITS
@@ -61,6 +63,9 @@ class GraphProblem:
 
     def check_ranks(self, job: Job) -> None:
         check_alike(job, self._dataset, self.config)
+        workload = dataclasses.replace(self._workload(), rank=job.rank, num_ranks=job.size)
+        if workload.fetches and self.config.cache not in STRATEGIES.names():
+            ranking_of(self.config.cache, workload)  # A faulty one must not cost the run that is to be overwritten.
 
     def build(self, model: nn.Module | None) -> Learner:
         return build_learner(self.config, self.record(), self._dataset, model)
@@ -109,14 +114,16 @@ class GraphProblem:
         examples = self._examples[split]
         return examples[in_turns(self._dataset._contents.parts_of(examples))]
 
+    def _workload(self) -> Workload:
+        names = ("fanouts", "batch_size", "seed", "replace", "labor", "weighted", "replay")
+        draws = {name: getattr(self.config, name) for name in names}
+        return Workload(contents=self._dataset._contents, examples=self._examples["train"], **draws)
+
     def _check_options(self) -> None:
         """Before an earlier run is overwritten."""
         config, task, num_training = self.config, self._labels.task, len(self._examples["train"])
         check_strategy(config.cache)
-        draws = {
-            name: getattr(config, name) for name in ("fanouts", "batch_size", "replace", "labor", "weighted", "replay")
-        }
-        workload = Workload(contents=self._dataset._contents, examples=self._examples["train"], **draws)
+        workload = self._workload()
         if config.sampler == "cuda":
             check_gpu_sampler(workload, usable_device(config.device))
         if len(self._labels.names) == 1 and self._labels.has_classes:

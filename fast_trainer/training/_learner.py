@@ -1,14 +1,13 @@
 """A model together with its task: the module that the loop trains."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fast_trainer.core._batch import Batch
-from fast_trainer.core._errors import InputError
+from fast_trainer.core._errors import InputError, first_line
 from fast_trainer.core._tensor_files import load_weights
 from fast_trainer.models._component import Component
 from fast_trainer.models._pipeline import Pipeline, is_loss
@@ -56,11 +55,11 @@ class Learner(Trainee):
         self.task, self.readout = task, readout
 
     def forward(self, batch: Batch) -> Tensor:
-        return self._outputs(batch, self._streams(batch))
+        return self._outputs(batch, self._scored(batch))
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        streams = self._streams(batch)
-        outputs = self._outputs(batch, streams)
+        streams = self.model(batch) if isinstance(self.model, Pipeline) else {OUTPUTS: self._scored(batch)}
+        outputs = self._outputs(batch, streams[OUTPUTS])
         loss, weight = self.task.loss(outputs.to(torch.promote_types(outputs.dtype, torch.float32)), batch.y)
         return sum((summed(value, weight) for name, value in streams.items() if is_loss(name)), loss), weight
 
@@ -68,11 +67,17 @@ class Learner(Trainee):
         if isinstance(self.model, Pipeline):
             width = self.task.num_outputs if self.readout is None else None
             self.model.check(batch, {OUTPUTS: Stream((SEEDS, width), None, "what the task scores")})
+            try:
+                with torch.no_grad():
+                    self.model(batch)
+            except (RuntimeError, TypeError, IndexError) as error:
+                notes = " ".join(getattr(error, "__notes__", ()))
+                raise InputError(f"The pipeline fails on a first batch: {first_line(error)}. {notes}") from error
 
     def with_embeddings(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The outputs, and the last hidden values that the model lets us see."""
         if self.readout is not None:
-            pooled = self._pooled(batch, self._streams(batch), self.readout)
+            pooled = self._pooled(batch, self._scored(batch), self.readout)
             return self.readout(pooled), pooled
         outputs = self(batch)
         if not has_layer_hooks(self.model):
@@ -87,16 +92,18 @@ class Learner(Trainee):
     def checked(self, outputs: Any, num_seeds: int) -> Tensor:
         return _checked(outputs, num_seeds, self.task.num_outputs)
 
-    def _streams(self, batch: Batch) -> Mapping[str, Any]:
-        return self.model(batch) if isinstance(self.model, Pipeline) else {OUTPUTS: self.model(batch.x, batch.blocks)}
+    def _scored(self, batch: Batch) -> Any:
+        return (
+            self.model._only(OUTPUTS, batch) if isinstance(self.model, Pipeline) else self.model(batch.x, batch.blocks)
+        )
 
-    def _outputs(self, batch: Batch, streams: Mapping[str, Any]) -> Tensor:
+    def _outputs(self, batch: Batch, scored: Any) -> Tensor:
         if self.readout is not None:
-            return self.readout(self._pooled(batch, streams, self.readout))
-        return self.checked(streams[OUTPUTS], batch.batch_size)
+            return self.readout(self._pooled(batch, scored, self.readout))
+        return self.checked(scored, batch.batch_size)
 
-    def _pooled(self, batch: Batch, streams: Mapping[str, Any], readout: SubgraphReadout) -> Tensor:
-        return readout.pool(_checked(streams[OUTPUTS], batch.blocks[-1].num_dst, None), batch.seed_ptr)
+    def _pooled(self, batch: Batch, members: Any, readout: SubgraphReadout) -> Tensor:
+        return readout.pool(_checked(members, batch.blocks[-1].num_dst, None), batch.seed_ptr)
 
 
 def has_layer_hooks(model: nn.Module) -> bool:

@@ -43,6 +43,11 @@ def check_same_options(job: Job, config: Any) -> None:
     options = {name: value for name, value in dataclasses.asdict(config).items() if name not in FREE_BY_RANK}
     facts = {flag_name(name): _comparable(value) for name, value in options.items() if name != "dataset"}
     job.agree(facts, "start all of them with the same options")
+    device = usable_device(config.device)
+    gpu = getattr(torch.cuda.get_device_properties(device), "uuid", None) if device.type == "cuda" else None
+    gpus = list(filter(None, job.gather(None if gpu is None else str(gpu))))
+    if len(set(gpus)) < len(gpus):
+        raise InputError("Two ranks have the same GPU; start one rank a GPU, with --device cuda.")
 
 
 def _comparable(value: Any) -> Any:

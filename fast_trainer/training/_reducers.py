@@ -1,6 +1,7 @@
 """From one rank's loss to the gradient of the whole batch's mean loss."""
 
 import inspect
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -43,12 +44,20 @@ class OneRank:
 class _Loss(nn.Module):
     """DDP must see every output that the loss depends on."""
 
-    def __init__(self, learner: Trainee) -> None:
+    def __init__(self, learner: Trainee, may_skip_parameters: bool) -> None:
         super().__init__()
         self.learner = learner
+        # DDP prints a long warning if it looks for unused parameters and finds none.
+        self.unused = nn.Parameter(next(learner.parameters()).new_zeros(1)) if may_skip_parameters else None
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.learner.loss(batch)
+
+
+@dataclass
+class _Share:
+    job: Job
+    is_empty: Tensor
 
 
 class DataParallel:
@@ -60,14 +69,18 @@ class DataParallel:
         buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
         options: dict[str, Any] = {buffers: False, "find_unused_parameters": may_skip_parameters}
         job.meetings += 1
-        self._parallel = DistributedDataParallel(_Loss(learner), gradient_as_bucket_view=True, **options)
-        self._parallel.register_comm_hook(job, _sum_bucket)
+        self._share = _Share(job, torch.tensor(False))
+        self._parallel = DistributedDataParallel(
+            _Loss(learner, may_skip_parameters), gradient_as_bucket_view=True, **options
+        )
+        self._parallel.register_comm_hook(self._share, _sum_bucket)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._parallel(batch)
 
     def backward(self, loss: Tensor, weight: Tensor) -> Tensor:
         totals = torch.stack([loss.detach(), weight])
+        self._share.is_empty = weight == 0
         self._job.meetings += 1
         summing = dist.all_reduce(totals, async_op=True)
         loss.backward()
@@ -85,6 +98,8 @@ class DataParallel:
             buffer.copy_(packed)
 
 
-def _sum_bucket(job: Job, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    job.meetings += 1
+def _sum_bucket(share: _Share, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    share.job.meetings += 1
+    # A mean over no examples may have left NaN.
+    bucket.buffer().masked_fill_(share.is_empty, 0)
     return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])

@@ -82,6 +82,10 @@ class RunFolder(TrialFolder):
     def has_checkpoint(self) -> bool:
         return self.record.is_file() and any(trial.checkpoint.is_file() for trial in self._trials_on_disk())
 
+    def was_started_since(self, moment: float | None) -> bool:
+        """A restarted job resumes its own run, but must not take over an older one."""
+        return moment is not None and self.record.is_file() and self.record.stat().st_ctime >= moment
+
     def check_usable(self, resume: bool, overwrite: bool) -> None:
         if self.record.is_file() and not (resume or overwrite):
             raise InputError(

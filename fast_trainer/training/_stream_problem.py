@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DistributedSampler
 
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, TrainingError, shown
@@ -31,7 +32,7 @@ _METRIC = "metric_"
 
 class _Learner(Trainee):
     def loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        streams, size = self.model(batch), batch._count()
+        streams, size = self.model(batch), _weight_of(batch)
         total = torch.stack([summed(value, size) for name, value in streams.items() if is_loss(name)]).sum()
         return total, total.new_tensor(size)
 
@@ -62,7 +63,7 @@ class _Batches:
             if step >= first_step:
                 batch = _as_batch(batch)
                 is_shared_out = job.size == 1 or "global_batch_size" in batch
-                yield (batch if is_shared_out else batch.scatter(job.size)[job.rank]).to(self._device)
+                yield (batch if is_shared_out else _share_of(batch, job)).to(self._device)
 
     def _take_stage_seconds(self) -> dict[str, float]:
         return {}
@@ -114,6 +115,12 @@ class StreamProblem:
 
     def check_ranks(self, job: Job) -> None:
         check_same_options(job, self.config)
+        for name, given in self._splits.items():
+            sampler = getattr(getattr(given, "batch_sampler", None), "sampler", None)
+            if job.size > 1 and isinstance(sampler, DistributedSampler):
+                raise InputError(
+                    f"The {name} batches use a DistributedSampler; leave it out, as the trainer shares them out."
+                )
         lengths = {
             f"the length of {name}": len(_Batches(given, 0, torch.device("cpu")))
             for name, given in self._splits.items()
@@ -156,7 +163,7 @@ class StreamProblem:
         own: Counter[str] = Counter()
         with closing(_Batches(self._splits.get(split, ()), seed, device)._batches(0)) as batches:
             for batch in batches:
-                if size := batch._count():
+                if size := _weight_of(batch):
                     own.update(_sums_of(learner.eval().model(batch), size))
                 after_batch()
         totals: Counter[str] = Counter()
@@ -168,6 +175,16 @@ class StreamProblem:
         return {"count": size} | {
             name: total / size if math.isfinite(total) else None for name, total in totals.items()
         }
+
+
+def _share_of(batch: Batch, job: Job) -> Batch:
+    """Many modules fail on no rows, so a rank without examples repeats one, which counts for nothing."""
+    shares = batch.scatter(job.size)
+    return shares[job.rank] if shares[job.rank].batch_size else shares[0].add(_is_filler=True)
+
+
+def _weight_of(batch: Batch) -> int:
+    return 0 if "_is_filler" in batch else batch._count()
 
 
 def _sums_of(streams: Batch, size: int) -> dict[str, Any]:

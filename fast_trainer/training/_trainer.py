@@ -15,7 +15,7 @@ from fast_trainer.core._files import PathLike
 from fast_trainer.core._registry import absolute_name
 from fast_trainer.core._tensor_files import load_tensors, save_tensors
 from fast_trainer.data._dataset import Dataset
-from fast_trainer.distributed._environment import restart_count
+from fast_trainer.distributed._environment import restarted_job_began
 from fast_trainer.distributed._job import Job, current_job
 from fast_trainer.distributed._joining import job_from_environment
 from fast_trainer.distributed._launch import launch, must_launch
@@ -73,7 +73,7 @@ class Trainer:
         )
         self._data, self._config, self._callbacks = dataset, self._problem.config, callbacks
         self._given_model = self._model = model if isinstance(model, nn.Module) else None
-        self._out, self._resume, self._overwrite = out, resume or restart_count() > 0, overwrite
+        self._out, self._resume, self._overwrite = out, resume, overwrite
         self._device = usable_device(config.device)
 
     @property
@@ -89,7 +89,7 @@ class Trainer:
                 return self._fit(current_job())[0]
         self._problem.check_launch()
         if self._out is not None:
-            RunFolder(Path(self._out)).check_usable(self._resume, self._overwrite)
+            RunFolder(Path(self._out)).check_usable(self._resumes(current_job()), self._overwrite)
         arguments = (self._data, self._given_model, config, self._out)
         work = partial(
             _fit_as_rank, *arguments, resume=self._resume, overwrite=self._overwrite, callbacks=self._callbacks
@@ -102,7 +102,7 @@ class Trainer:
         return summary
 
     def _fit(self, job: Job) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        config, options = self._config, (self._resume, self._overwrite)
+        config, options = self._config, (self._resumes(job), self._overwrite)
         self._device = usable_device(config.device)
         with self._run_folder() as run, torch_settings(config.threads, self._device), contextlib.ExitStack() as claim:
             self._problem.check_ranks(job)
@@ -120,6 +120,10 @@ class Trainer:
         learner.load_weights(weights)
         self._model = learner.eval().model
         return summary, weights
+
+    def _resumes(self, job: Job) -> bool:
+        began, out = restarted_job_began(job.gather), self._out
+        return job.lead(lambda: self._resume or (out is not None and RunFolder(Path(out)).was_started_since(began)))
 
     def _run_trial(self, index: int, learner: Trainee, folder: TrialFolder, job: Job) -> None:
         seed, problem = self._seed(index), self._problem

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 import fast_trainer as ft
-from fast_trainer.training._checkpoint import load_checkpoint
+from fast_trainer.training._checkpoint import load_checkpoint, save_checkpoint
 from tests.helpers import COMMAND, needs_linux, read_metrics, read_summary
 from tests.ranks import refusal
 
@@ -42,11 +42,12 @@ class Jobs:
         self.started.append(subprocess.Popen(list(map(str, command)), env=environment, **options))
         return self.started[-1]
 
-    def start_by_hand(self, size, *flags, datasets=None, **options):
+    def start_by_hand(self, size, *flags, datasets=None, restarts=None, **options):
         with socket.create_server(("127.0.0.1", 0)) as free:
             job = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
         datasets = datasets or [None] * size
-        return [self.start(*flags, RANK=rank, dataset=datasets[rank], **job, **options) for rank in range(size)]
+        counts = [{"TORCHELASTIC_RESTART_COUNT": count} for count in restarts] if restarts else [{}] * size
+        return [self.start(*flags, RANK=r, dataset=datasets[r], **counts[r], **job, **options) for r in range(size)]
 
     def wait_for_announcement(self, job):
         while not (self.folder / "announced").exists():
@@ -192,6 +193,32 @@ def test_a_restart_by_torchrun_resumes(jobs, undisturbed):
     status, output, errors = ended(job)
     assert status == 0 and "the true cause" in errors and json.loads(output)["epochs"] == 2
     assert_same_run(jobs.run, undisturbed)
+
+
+def test_a_restart_that_only_one_machine_counts_resumes(jobs, undisturbed):
+    """As after torchrun's c10d rendezvous, where the other machines see just a change of members."""
+    for counts, fault, statuses in (((0, 0), "SIGTERM:1:3", [143, 143]), ((0, 1), "none:0:0", [0, 0])):
+        ranks = jobs.start_by_hand(2, "--overwrite", fault=fault, restarts=counts)
+        assert [ended(job)[0] for job in ranks] == statuses
+        if statuses[0]:
+            checkpoint = load_checkpoint(jobs.run / "checkpoint.safetensors")
+            checkpoint.current.stage_seconds["marker"] = 1.0
+            save_checkpoint(jobs.run / "checkpoint.safetensors", checkpoint)
+    assert "marker" in read_metrics(jobs.run)[0]["stage_seconds"]
+    assert_same_run(jobs.run, undisturbed)
+
+
+def test_a_restart_does_not_take_over_an_older_run(cli, undisturbed, tiny_in_parts, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    monkeypatch.setattr("fast_trainer.distributed._environment._launcher_began", lambda: time.time() + 1)
+    assert "already holds a run" in cli.refuses("train", tiny_in_parts, "--out", undisturbed)
+
+
+def test_a_module_from_a_file_goes_to_the_ranks(tiny_in_parts):
+    dataset = ft.Dataset.open(tiny_in_parts)
+    model = ft.build_model(MODEL, dataset.in_channels, 8, dataset.num_classes, 1)
+    config = ft.TrainConfig(fanouts=[3], epochs=1, nproc=2, device="cpu", progress=False)
+    assert ft.Trainer(dataset, model, config).fit()["test"]["count"] == 400
 
 
 def test_nproc_in_python_trains_the_given_module_and_predicts(cli, tiny_in_parts, tmp_path):

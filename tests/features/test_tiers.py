@@ -107,6 +107,16 @@ def test_a_rank_that_leaves_alone_is_named_and_the_next_pass_works(on_ranks, tin
     assert "Rank 1 left its pass" in message and first and second
 
 
+def differ_in_epoch(path):
+    loader = ft.Loader(own_copy(path), "train", [4, 3], 64, fuse="mean")
+    loader.set_epoch(place()[0])
+    return refusal(list, loader)
+
+
+def test_ranks_at_different_epochs_are_refused(on_ranks, tiny_in_parts):
+    assert all("set_epoch" in message for message in on_ranks(2, differ_in_epoch, tiny_in_parts))
+
+
 def disagree(path, other_path):
     rank, dataset = place()[0], ft.Dataset.open(path)
     return [

@@ -9,7 +9,7 @@ from torch.nn.parallel import scatter_gather
 from torch.utils.data import DataLoader
 
 import fast_trainer as ft
-from tests.helpers import ROOT, needs_gpu, read_metrics, read_summary, shared_data
+from tests.helpers import ROOT, needs_gpu, random_dataset, read_metrics, read_summary, shared_data
 from tests.ranks import refusal
 
 ROWS = ft.Stream((None, 4), torch.float32)
@@ -132,6 +132,49 @@ def test_a_generator_serves_one_epoch():
     assert "nothing to lower" in refusal(ft.Trainer(list(batches()), without_loss).fit)
 
 
+class Uncertain(nn.Module):
+    reads, adds = ("x", "y"), "loss"
+
+    def __init__(self):
+        super().__init__()
+        self.lin, self.log_variance = nn.Linear(3, 1), nn.Parameter(torch.zeros(()))
+        nn.init.ones_(self.lin.weight), nn.init.ones_(self.lin.bias)
+
+    def forward(self, x, y):
+        return (self.lin(x.view(len(x), -1)) - y).square().mean() / self.log_variance.exp() + self.log_variance
+
+
+def fit_with_an_empty_share():
+    log, config = Log(), ft.TrainConfig(epochs=3, device="cpu", progress=False)
+    ft.Trainer(DataLoader(samples(33), 32), ft.Pipeline({"all": Uncertain()}), config, callbacks=[log]).fit()
+    if torch.distributed.is_initialized():
+        halves = DataLoader(samples(), 5, sampler=torch.utils.data.DistributedSampler(samples()))
+        assert "DistributedSampler" in refusal(ft.Trainer(halves, regressor(), config).fit)
+    return log.steps
+
+
+def test_an_empty_share_changes_nothing_and_shares_are_not_cut_twice(on_ranks):
+    assert on_ranks(2, fit_with_an_empty_share)[0] == pytest.approx(fit_with_an_empty_share())
+
+
+def test_what_torch_collates_is_scattered():
+    batch = ft.Batch(
+        y=torch.arange(3), pair=[torch.arange(3), torch.ones(3)], names=("a", "b", "c"), array=np.arange(3)
+    )
+    last, whole = batch.scatter(2)[1], ft.Batch.gather(batch.scatter(2))
+    assert [last.pair[0].tolist(), last.names, last.array.tolist()] == [[2], ("c",), [2]]
+    assert [whole.pair[0].tolist(), whole.names, whole.array.tolist()] == [[0, 1, 2], ["a", "b", "c"], [0, 1, 2]]
+
+
+def test_predict_needs_neither_the_losses_labels_nor_a_frozen_heads_width(cli, tmp_path):
+    random_dataset(y=np.arange(200) % 3 - 1).save(tmp_path / "data")
+    chain = CHAIN | {"aux": {"module": "torch.nn:CrossEntropyLoss", "reads": ["outputs", "y"], "adds": "loss_aux"}}
+    train(cli, tmp_path / "data", tmp_path / "first", chain)
+    head = CHAIN["head"] | {"load": str(tmp_path / "first"), "frozen": True}
+    train(cli, tmp_path / "data", tmp_path / "second", chain | {"head": head})
+    assert "200 rows" in cli("predict", tmp_path / "second", "--out", tmp_path / "p.csv")
+
+
 def train(cli, dataset, run, pipeline, *flags):
     cli("train", dataset, "--out", run, "--pipeline", json.dumps(pipeline), "--fanouts", "3,3", "--epochs", 2, *flags)
     return load_file(run / "model.safetensors")
@@ -180,6 +223,11 @@ def test_a_plain_run_loads_as_a_component_and_further_losses_count(cli, tiny, tm
         ("{a: {type: sage, widht: 3}}", ["pipeline.a has the unknown key 'widht'"]),
         ("{a: {module: 'torch.nn:ReLU'}}", ["does not say which streams it reads"]),
         ("{a: {type: sage}, a: {type: gcn}}", ["name twice"]),
+        ("{a: {module: 'torch.nn:Dropout', options: {p: 2}}}", ["pipeline.a: its options"]),
+        (
+            "{a: {module: 'torch.nn:Linear', options: {in_features: 1, out_features: 1}, reads: x, adds: outputs}}",
+            ["fails on a first batch", "component a"],
+        ),
         ("[a]", ["must map names"]),
     ],
 )

@@ -78,7 +78,7 @@ def compare_layers(make, count):
             assert_close(found, tile(expected, output_grid))
             seed_gradient = torch.randn_like(expected)
             expected.backward(seed_gradient)
-            if found.requires_grad:
+            if needs_gradient or list(module.parameters()):
                 found.backward(tile(seed_gradient, output_grid))
             if needs_gradient:
                 assert_close(own.grad, tile(x.grad, grid))

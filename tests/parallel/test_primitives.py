@@ -122,6 +122,7 @@ def faults():
         refusal(parallel.repartition, torch.ones(1, 1 + rank), column, row),
         refusal(parallel.all_reduce, torch.ones(1 + rank), line),
         refusal(parallel.all_reduce, torch.ones(1, dtype=torch.int64 if rank else None), line),
+        refusal(parallel.distribute(torch.nn.BCELoss(), line), torch.ones(2), torch.ones(2 + (rank == 1))),
         refusal(parallel.Grid, [rank], [1]),
         refusal(parallel.Grid, [0, 0], [2]),
         refusal(parallel.Grid, [4], [1]),
@@ -140,6 +141,7 @@ def faults():
 
 def test_all_ranks_get_the_same_clear_error_and_grids_leak_nothing(on_ranks):
     first, *others = on_ranks(4, faults)
-    causes = "broadcast|axes|one tensor|one shape|one type|same grids|distinct|0 to 3|zeros|3 axes|classes|LSTM|open"
+    causes = "broadcast|axes|one tensor|one shape|one type|1 rank(s)|same grids|distinct|0 to 3|"
+    causes += "zeros|3 axes|classes|LSTM|open"
     assert others == [first] * 3 and all(cause in text for cause, text in zip(causes.split("|"), first, strict=True))
     assert ft.parallel is parallel

@@ -235,3 +235,10 @@ def test_transforms():
 )
 def test_refusals(data, options, message):
     assert message in refusal(NeighborLoader, data, [1], **options)
+
+
+def test_what_scripts_do_to_a_loader():
+    loader = NeighborLoader(random_graph(), np.array([2, 2]), batch_size=30)
+    loader.node_sampler.num_neighbors = [-1]
+    assert len(iter(loader)) == 3 and loader.node_sampler.num_neighbors.num_hops == 1
+    assert sum(batch.num_edges for batch in loader) == 400
