@@ -10,6 +10,7 @@ import numpy as np
 
 from fast_trainer import _native
 from fast_trainer.core._book import RangePartitionBook
+from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import native_table, rows_per_chunk
 from fast_trainer.data._features import Features
 from fast_trainer.data._graph import index_dtype
