@@ -109,7 +109,9 @@ class Owners:
         return theirs
 
     def _leave(self, num_batches: int) -> None:
-        self._swap_counts(np.full((self._job.size, 2 * num_batches + 1), _LEAVING))
+        # With none left, the others may have run to the end, and expect nothing.
+        if num_batches:
+            self._swap_counts(np.full((self._job.size, 2 * num_batches + 1), _LEAVING))
 
     def _order(self, wanted: list[_Orders], key: int = 0) -> list[_Orders]:
         """Returns what the others ask of this rank, in the same order."""

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -105,6 +106,16 @@ def leave_alone(path):
 def test_a_rank_that_leaves_alone_is_named_and_the_next_pass_works(on_ranks, tiny_in_parts):
     (message, first), (_, second) = on_ranks(2, leave_alone, tiny_in_parts)
     assert "Rank 1 left its pass" in message and first and second
+
+
+def stop_at_the_last_batch(path):
+    loader = ft.Loader(own_copy(path), "train", [4, 3], 64, prefetch=0)
+    taken = list(islice(loader, len(loader) if place()[0] else None))
+    return len(taken) == len(list(loader)) == len(loader)
+
+
+def test_one_rank_may_stop_at_the_last_batch_while_another_runs_out(on_ranks, tiny_in_parts):
+    assert on_ranks(2, stop_at_the_last_batch, tiny_in_parts) == [True, True]
 
 
 def differ_in_epoch(path):
