@@ -9,7 +9,8 @@ from typing import Any
 
 from fast_trainer.cli._flags import add_flags, given_flags
 from fast_trainer.cli._printing import byte_size, print_table, print_warnings
-from fast_trainer.report._traffic_plot import check_plot_path, plot_traffic
+from fast_trainer.core._files import check_file_target
+from fast_trainer.report._traffic_plot import PLOT_SUFFIXES, plot_traffic
 from fast_trainer.simulation._config import SimulateConfig
 
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = SimulateConfig(**given_flags(arguments, SimulateConfig))
     if arguments.plot is not None:
-        check_plot_path(arguments.plot, arguments.overwrite)
+        check_file_target(arguments.plot, PLOT_SUFFIXES, arguments.overwrite)
     from fast_trainer.data._dataset import Dataset
     from fast_trainer.simulation._simulate import simulate
 

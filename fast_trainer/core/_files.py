@@ -120,6 +120,13 @@ def check_replaceable(path: Path, overwrite: bool, kind: str, is_ours: Callable[
         raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another --out.")
 
 
+def check_file_target(path: Path, suffixes: tuple[str, ...], overwrite: bool) -> None:
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"{path} must be a file whose name ends in {' or '.join(suffixes)}.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another name.")
+
+
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other processes out of `folder`. The lock ends with its process, however that ends."""

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from fast_trainer.core._errors import InputError, first_line, shown
 
 T = TypeVar("T", bound=Callable[..., Any])
-_PLUGIN = "_fast_trainer_plugin_"
+PLUGIN_PREFIX = "_fast_trainer_plugin_"
 
 
 class Registry(Generic[T]):
@@ -68,12 +68,12 @@ def absolute_name(name: str) -> str:
 
 def plugin_files(pickled: bytes) -> list[Path]:
     """What another process must run before it can unpickle this."""
-    loaded = [(name, module) for name, module in list(sys.modules.items()) if name.startswith(_PLUGIN)]
+    loaded = [(name, module) for name, module in list(sys.modules.items()) if name.startswith(PLUGIN_PREFIX)]
     return [Path(str(module.__file__)) for name, module in loaded if name.encode() in pickled]
 
 
 def run_file(path: Path) -> ModuleType:
-    module_name = f"{_PLUGIN}{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
+    module_name = f"{PLUGIN_PREFIX}{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
     if module_name in sys.modules:
         return sys.modules[module_name]
     spec = importlib.util.spec_from_file_location(module_name, path)

@@ -13,9 +13,9 @@ from fast_trainer.distributed._job import current_job
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def _summed(values: Tensor, group: Any) -> Tensor:
+def _summed(values: Tensor) -> Tensor:
     current_job().meetings += 1
-    dist.all_reduce(values, group=group)
+    dist.all_reduce(values)
     return values
 
 
@@ -23,7 +23,7 @@ def _other_axes(x: Tensor) -> list[int]:
     return [0, *range(2, x.ndim)]
 
 
-def moments(x: Tensor, group: Any = None) -> tuple[Tensor, Tensor, Tensor]:
+def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The count, and each channel's mean and variance, over all ranks."""
     channels, count = x.shape[1], x.numel() // x.shape[1]
     sums = x.new_zeros(2 * channels + 1, dtype=torch.float64)
@@ -31,7 +31,7 @@ def moments(x: Tensor, group: Any = None) -> tuple[Tensor, Tensor, Tensor]:
         precise = x.detach().to(torch.promote_types(x.dtype, torch.float32))
         variance, mean = (moment.double() for moment in torch.var_mean(precise, _other_axes(x), correction=0))
         sums = torch.cat([mean, variance + mean.square(), mean.new_ones(1)]) * count
-    total = _summed(sums, group)[-1]
+    total = _summed(sums)[-1]
     mean, mean_square = (sums[:-1] / total.clamp(min=1)).view(2, channels)
     return total, mean, (mean_square - mean.square()).clamp(min=0)
 
@@ -41,10 +41,10 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, share: Tensor, eps: float, group: Any
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, share: Tensor, eps: float
     ) -> Tensor:
         ctx.save_for_backward(x, weight, moments, share)
-        ctx.eps, ctx.group = eps, group
+        ctx.eps = eps
         return F.batch_norm(x, moments[0], moments[1], weight, bias, eps=eps) if x.numel() else x.clone()
 
     @staticmethod
@@ -56,16 +56,16 @@ class _Normalise(torch.autograd.Function):
         own = torch.stack([(gradient * normalised).sum(axes), gradient.sum(axes, dtype=normalised.dtype)])
         of_x = None
         if ctx.needs_input_grad[0]:
-            slope, offset = _summed(own.clone(), ctx.group) * share
+            slope, offset = _summed(own.clone()) * share
             of_x = normalised.mul_(-slope.view(shape)).add_(gradient).sub_(offset.view(shape))
             of_x.mul_(scale * weight.view(shape))
-        return of_x, own[0], own[1], None, None, None, None
+        return of_x, own[0], own[1], None, None, None
 
 
-def normalise_across_ranks(norm: _BatchNorm, x: Tensor, group: Any = None) -> Tensor:
+def normalise_across_ranks(norm: _BatchNorm, x: Tensor) -> Tensor:
     """A training step of `norm`. With one row in all, it uses the running statistics."""
     dtype = torch.promote_types(x.dtype, torch.float32)
-    count, mean, variance = (value.to(dtype) for value in moments(x, group))
+    count, mean, variance = (value.to(dtype) for value in moments(x))
     is_batch = count > 1
     if norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None:
         norm.num_batches_tracked += is_batch
@@ -78,7 +78,7 @@ def normalise_across_ranks(norm: _BatchNorm, x: Tensor, group: Any = None) -> Te
     weight = torch.ones_like(mean) if norm.weight is None else norm.weight
     bias = torch.zeros_like(mean) if norm.bias is None else norm.bias
     share = is_batch / count.clamp(min=1)
-    return _Normalise.apply(x, weight, bias, torch.stack([mean, variance]), share, norm.eps, group)
+    return _Normalise.apply(x, weight, bias, torch.stack([mean, variance]), share, norm.eps)
 
 
 class Synchronisable(_BatchNorm):

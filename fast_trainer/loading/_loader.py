@@ -173,9 +173,13 @@ def check_gpu_sampler(workload: Workload, device: torch.device) -> None:
     _gpu.cuda_runtime(device)
 
 
+def check_same_dataset(job: Job, dataset: Dataset) -> None:
+    job.agree({"their dataset's fingerprint": dataset._fingerprint}, "give all of them copies of one dataset")
+
+
 def _check_alike(job: Job, dataset: Dataset, workload: Workload, more: dict[str, Any]) -> None:
     options = ("fanouts", "batch_size", "seed", "shuffle", "drop_last", "replace", "labor", "weighted", "replay")
-    job.agree({"their dataset's fingerprint": dataset._fingerprint}, "give all of them copies of one dataset")
+    check_same_dataset(job, dataset)
     job.agree(
         {"seeds": f"{len(workload.examples)} ids ({xxhash.xxh3_64_hexdigest(workload.examples.tobytes())})"},
         "give every rank all seeds, which the loader shares out, or pass distributed=False",

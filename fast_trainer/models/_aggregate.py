@@ -48,7 +48,7 @@ class Aggregation(NamedTuple):
         return next((weights.shape[1] for weights in (self.edge_weights, self.own_weights) if weights is not None), 1)
 
     def native(self) -> _native.Aggregation:
-        edge_weights, scale, own_weights = (None if tensor is None else matrix(tensor) for tensor in self[2:])
+        edge_weights, scale, own_weights = (matrix(tensor) for tensor in self[2:])
         indptr, indices = self.indptr.contiguous().numpy(), self.indices.contiguous().numpy()
         return _native.Aggregation(indptr, indices, edge_weights, scale, own_weights, self.heads)
 
@@ -92,10 +92,8 @@ def _input_gradient(
     own_weights: Tensor | None,
 ) -> Tensor:
     how = Aggregation(indptr, indices, edge_weights, scale, own_weights)
-    out, extra = new_matrix(num_src, gradient.shape[1] // how.heads), of_destinations
-    how.native().backward(
-        matrix(gradient), None if extra is None else matrix(extra), out.numpy(), torch.get_num_threads()
-    )
+    out = new_matrix(num_src, gradient.shape[1] // how.heads)
+    how.native().backward(matrix(gradient), matrix(of_destinations), out.numpy(), torch.get_num_threads())
     return out
 
 

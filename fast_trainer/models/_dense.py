@@ -67,10 +67,10 @@ def _weight_gradient(
 ) -> Tensor:
     """Its last column is the bias's."""
     out, threads = new_matrix(*_weight_gradient_shape(inputs, gradient, heads)), torch.get_num_threads()
-    gradients, results = _by_head(matrix(gradient), heads), _by_head(None if result is None else matrix(result), heads)
-    for head, rows in enumerate(np.vsplit(out.numpy(), heads)):
-        slices = _inputs_by_head(inputs, heads)[head]
-        _native.weight_gradient(slices, gradients[head], results[head], 1 / (1 - dropout), rows, threads)
+    gradients, results = _by_head(matrix(gradient), heads), _by_head(matrix(result), heads)
+    outs = np.vsplit(out.numpy(), heads)
+    for head, slices in enumerate(_inputs_by_head(inputs, heads)):
+        _native.weight_gradient(slices, gradients[head], results[head], 1 / (1 - dropout), outs[head], threads)
     return out
 
 

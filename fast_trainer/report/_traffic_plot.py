@@ -2,17 +2,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import staged_file
 
-_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def check_plot_path(path: Path, overwrite: bool) -> None:
-    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
-        raise InputError(f"{path} must be a file whose name ends in {' or '.join(_SUFFIXES)}.")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another name.")
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def plot_traffic(results: list[dict[str, Any]], path: Path) -> None:

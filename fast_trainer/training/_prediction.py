@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.core._files import staged_file
+from fast_trainer.core._files import check_file_target, staged_file
 from fast_trainer.core._tensor_files import load_tensors
 from fast_trainer.data._arrays import NpyWriter, write_npy
 from fast_trainer.data._dataset import Dataset
@@ -95,10 +95,7 @@ class _Prediction:
             self._write(inference.learner, results, table_path, out.suffix.lower() == ".csv", array_path)
 
     def _check_target(self, path: Path, suffixes: tuple[str, ...], overwrite: bool) -> None:
-        if path.suffix.lower() not in suffixes or path.is_dir():
-            raise InputError(f"{path} must be a file whose name ends in {' or '.join(suffixes)}.")
-        if path.exists() and not overwrite:
-            raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another name.")
+        check_file_target(path, suffixes, overwrite)
         if path.exists() and path.suffix == ".npy" and path.resolve().is_relative_to(str(self.dataset._path)):
             raise InputError(f"{path} is inside the dataset; choose another name.")
 

@@ -11,6 +11,7 @@ from fast_trainer.core._options import flag_name
 from fast_trainer.data._dataset import Dataset
 from fast_trainer.distributed._job import Job
 from fast_trainer.loading._device import usable_device
+from fast_trainer.loading._loader import check_same_dataset
 from fast_trainer.training._config import FREE_BY_RANK
 
 
@@ -34,7 +35,7 @@ def check_gpus(nproc: int, device: str) -> None:
 
 def check_alike(job: Job, dataset: Dataset, config: Any) -> None:
     if job.size > 1:
-        job.agree({"their dataset's fingerprint": dataset._fingerprint}, "give all of them copies of one dataset")
+        check_same_dataset(job, dataset)
     check_same_options(job, config)
     dataset._contents.open_parts(job.rank, job.size)
 

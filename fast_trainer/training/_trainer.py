@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import PathLike
-from fast_trainer.core._registry import absolute_name
+from fast_trainer.core._registry import PLUGIN_PREFIX, absolute_name
 from fast_trainer.core._tensor_files import load_tensors, save_tensors
 from fast_trainer.data._dataset import Dataset
 from fast_trainer.distributed._environment import restarted_job_began
@@ -212,6 +212,6 @@ def _with_model(config: TrainConfig, model: nn.Module | str | None) -> TrainConf
     for built_in, location in BUILT_IN_MODELS.items():
         if location == f"{home}:{name}" and isinstance(model, LayeredModel):
             return dataclasses.replace(config, model=built_in, hidden=model.sizes[1], dropout=model.dropout.p)
-    if home.startswith("_fast_trainer_plugin_"):
+    if home.startswith(PLUGIN_PREFIX):
         home = inspect.getfile(type(model))
     return dataclasses.replace(config, model=f"{home}:{name}")
