@@ -5,17 +5,14 @@ python experiments/link_benchmark.py PRODUCTS PARTS
 """
 
 import argparse
-import contextlib
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-DEVICE = "link0"
-ADDRESSES = ("10.99.0.1", "10.99.0.2")
+from slow_link import link_bytes, own_cores, run_as_two_ranks
 
 
 def settings(size):
@@ -27,31 +24,6 @@ def settings(size):
         "+ lookahead": {"cache": "lookahead", "cache_size": size},
         "every row cached": {"cache": "degree", "cache_size": 2},
     }
-
-
-def shell(command):
-    subprocess.run(command.split(), check=True)
-
-
-@contextlib.contextmanager
-def linked_namespaces(rate):
-    names = [f"fast-trainer-{os.getpid()}-{rank}" for rank in range(2)]
-    with contextlib.ExitStack() as undo:
-        for name in names:
-            shell(f"ip netns add {name}")
-            undo.callback(shell, f"ip netns delete {name}")
-        shell(f"ip link add {DEVICE} netns {names[0]} type veth peer name {DEVICE} netns {names[1]}")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            shell(f"ip -n {name} address add {address}/24 dev {DEVICE}")
-            shell(f"ip -n {name} link set {DEVICE} up")
-            shell(f"ip -n {name} link set lo up")
-            shell(f"tc -n {name} qdisc replace dev {DEVICE} root tbf rate {rate} burst 256kb latency 50ms")
-        yield names
-
-
-def link_bytes():
-    counters = Path(f"/sys/class/net/{DEVICE}/statistics")
-    return sum(int((counters / name).read_text()) for name in ("rx_bytes", "tx_bytes"))
 
 
 def short_epoch(path, options, steps):
@@ -89,7 +61,7 @@ def short_epoch(path, options, steps):
 def run_rank(arguments):
     from fast_trainer.distributed._joining import job_from_environment
 
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[int(os.environ["RANK"]) :: 2])
+    own_cores()
     chosen = {name: options for name, options in settings(arguments.cache_size).items() if name not in arguments.skip}
     records = {name: [] for name in chosen}
     with job_from_environment(timeout=600):
@@ -126,15 +98,7 @@ def main():
     arguments = parser.parse_args()
     if "RANK" in os.environ:
         return run_rank(arguments)
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": DEVICE}
-    with linked_namespaces(arguments.rate) as names:
-        ranks = [
-            subprocess.Popen(
-                ["ip", "netns", "exec", name, sys.executable, *sys.argv], env=os.environ | job | {"RANK": str(rank)}
-            )
-            for rank, name in enumerate(names)
-        ]
-        return max(abs(rank.wait()) for rank in ranks)
+    return run_as_two_ranks(arguments.rate)
 
 
 if __name__ == "__main__":

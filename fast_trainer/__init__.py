@@ -4,8 +4,9 @@ The public names are those in `__all__` and docs/api.md. They load on first use,
 so that importing the package does not import torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fast_trainer.core._exports import lazy_names as _lazy_names
 
 if TYPE_CHECKING:
     from fast_trainer.core._batch import Batch
@@ -42,7 +43,7 @@ __all__ = [
     "sync_batch_norm",
 ]
 
-_PACKAGES = ("parallel", "pyg")
+_PACKAGES = ("parallel", "pyg", "vision")
 _HOMES = {
     "Batch": "core._batch",
     "Block": "sampling._block",
@@ -62,12 +63,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = _lazy_names(__name__, _HOMES | {name: name for name in _PACKAGES})
 
 
 def __dir__() -> list[str]:

@@ -17,8 +17,9 @@ def capacity_of(cache_size: float, workload: Workload) -> int:
     return math.floor(min(cache_size * num_nodes / workload.num_ranks, num_nodes) * (1 + 1e-12))
 
 
-def ranking_of(name: str, workload: Workload) -> np.ndarray:
+def ranking_of(name: str, workload: Workload, local_nodes: slice | None = None) -> np.ndarray:
     context = CacheContext(workload)
+    context.local_nodes = local_nodes or context.local_nodes
     scores = as_numpy(STRATEGIES.get(name)(context), f"The result of the cache {name}")
     if scores.dtype.kind not in "biuf" or scores.shape != (context.num_nodes,):
         raise InputError(

@@ -64,7 +64,7 @@ def _parse(annotation: Any, written: Any) -> Any:
     raise argparse.ArgumentTypeError(f"{shown(written)} is not {wanted}")
 
 
-def add_flags(parser: argparse.ArgumentParser, config_class: Any) -> None:
+def add_flags(parser: argparse.ArgumentParser, config_class: Any, required: Sequence[str] = ()) -> None:
     """A flag that is not given stays out of the parsed arguments."""
     for field in dataclasses.fields(config_class):
         description, default, kind = field.metadata["help"], field.default, _alternatives(field.type)[0]
@@ -75,7 +75,13 @@ def add_flags(parser: argparse.ArgumentParser, config_class: Any) -> None:
         if default is not None and default is not False:
             written = ",".join(map(str, default)) if isinstance(default, tuple) else default
             description += f" (default: {'on' if default is True else written})"
-        parser.add_argument(flag_name(field.name), default=argparse.SUPPRESS, help=description, **options)
+        parser.add_argument(
+            flag_name(field.name),
+            default=argparse.SUPPRESS,
+            required=field.name in required,
+            help=description,
+            **options,
+        )
 
 
 def given_flags(arguments: argparse.Namespace, config_class: Any) -> dict[str, Any]:

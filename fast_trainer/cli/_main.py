@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import fast_trainer
-from fast_trainer.cli import _import, _info, _partition, _predict, _simulate, _train
+from fast_trainer.cli import _cnn, _import, _info, _partition, _predict, _simulate, _train
 from fast_trainer.cli._flags import Parser
 from fast_trainer.core._errors import InputError, TrainingError
 
@@ -19,6 +19,7 @@ _COMMANDS = {
     "simulate": _simulate,
     "train": _train,
     "predict": _predict,
+    "cnn": _cnn,
 }
 _FAILED, _BAD_INPUT = 1, 2
 

@@ -120,9 +120,11 @@ def check_replaceable(path: Path, overwrite: bool, kind: str, is_ours: Callable[
         raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another --out.")
 
 
-def check_file_target(path: Path, suffixes: tuple[str, ...], overwrite: bool) -> None:
-    if path.suffix.lower() not in suffixes or path.is_dir():
+def check_file_target(path: Path, suffixes: tuple[str, ...] | None, overwrite: bool) -> None:
+    if suffixes is not None and (path.suffix.lower() not in suffixes or path.is_dir()):
         raise InputError(f"{path} must be a file whose name ends in {' or '.join(suffixes)}.")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the name of a file.")
     if path.exists() and not overwrite:
         raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another name.")
 

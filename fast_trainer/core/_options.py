@@ -87,6 +87,15 @@ def each(check_one: Check) -> Check:
     return check
 
 
+def each_of(length: int, check_one: Check, wanted: str) -> Check:
+    def check(name: str, values: Any) -> Sequence[Any]:
+        if isinstance(values, str) or not isinstance(values, Sequence) or len(values) != length:
+            raise _refuse(name, values, wanted)
+        return tuple(check_one(f"An entry of {name}", value) for value in values)
+
+    return check
+
+
 def fanout_list(name: str, value: Any) -> Sequence[int]:
     values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else []
     if not values or not all(isinstance(f, Integral) and -1 <= int(f) <= _LARGEST_COUNT for f in values):

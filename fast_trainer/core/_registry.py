@@ -39,9 +39,9 @@ class Registry(Generic[T]):
             return entry
         home, _, attribute = entry.rpartition(":")
         if not home:
+            choice = f"choose from {', '.join(self._entries)}, or " if self._entries else ""
             raise InputError(
-                f"There is no {self._kind} {shown(name)}; choose from {', '.join(self._entries)}, "
-                "or give your own as file.py:Name or module:Name."
+                f"There is no {self._kind} {shown(name)}; {choice}give your own as file.py:Name or module:Name."
             )
         found: Any = self._load(home)
         for part in attribute.split("."):

@@ -1,5 +1,6 @@
 """Batch norm over the rows of all ranks. Unlike torch's, it runs on CPUs, and a rank may have no rows."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -11,19 +12,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fast_trainer.distributed._job import current_job
 
 Module = TypeVar("Module", bound=nn.Module)
+AddUp = Callable[[Tensor], Any]
+"""Sums over the ranks, in place."""
 
 
-def _summed(values: Tensor) -> Tensor:
+def _over_all_ranks(values: Tensor) -> None:
     current_job().meetings += 1
     dist.all_reduce(values)
-    return values
 
 
 def _other_axes(x: Tensor) -> list[int]:
     return [0, *range(2, x.ndim)]
 
 
-def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _moments(x: Tensor, add_up: AddUp) -> tuple[Tensor, Tensor, Tensor]:
     """The count, and each channel's mean and variance, over all ranks."""
     channels, count = x.shape[1], x.numel() // x.shape[1]
     sums = x.new_zeros(2 * channels + 1, dtype=torch.float64)
@@ -31,7 +33,8 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         precise = x.detach().to(torch.promote_types(x.dtype, torch.float32))
         variance, mean = (moment.double() for moment in torch.var_mean(precise, _other_axes(x), correction=0))
         sums = torch.cat([mean, variance + mean.square(), mean.new_ones(1)]) * count
-    total = _summed(sums)[-1]
+    add_up(sums)
+    total = sums[-1]
     mean, mean_square = (sums[:-1] / total.clamp(min=1)).view(2, channels)
     return total, mean, (mean_square - mean.square()).clamp(min=0)
 
@@ -41,10 +44,10 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, share: Tensor, eps: float
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, share: Tensor, eps: float, add_up: AddUp
     ) -> Tensor:
         ctx.save_for_backward(x, weight, moments, share)
-        ctx.eps = eps
+        ctx.eps, ctx.add_up = eps, add_up
         return F.batch_norm(x, moments[0], moments[1], weight, bias, eps=eps) if x.numel() else x.clone()
 
     @staticmethod
@@ -56,16 +59,17 @@ class _Normalise(torch.autograd.Function):
         own = torch.stack([(gradient * normalised).sum(axes), gradient.sum(axes, dtype=normalised.dtype)])
         of_x = None
         if ctx.needs_input_grad[0]:
-            slope, offset = _summed(own.clone()) * share
+            ctx.add_up(sums := own.clone())
+            slope, offset = sums * share
             of_x = normalised.mul_(-slope.view(shape)).add_(gradient).sub_(offset.view(shape))
             of_x.mul_(scale * weight.view(shape))
-        return of_x, own[0], own[1], None, None, None
+        return of_x, own[0], own[1], None, None, None, None
 
 
-def normalise_across_ranks(norm: _BatchNorm, x: Tensor) -> Tensor:
+def normalise_across_ranks(norm: _BatchNorm, x: Tensor, add_up: AddUp = _over_all_ranks) -> Tensor:
     """A training step of `norm`. With one row in all, it uses the running statistics."""
     dtype = torch.promote_types(x.dtype, torch.float32)
-    count, mean, variance = (value.to(dtype) for value in moments(x))
+    count, mean, variance = (value.to(dtype) for value in _moments(x, add_up))
     is_batch = count > 1
     if norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None:
         norm.num_batches_tracked += is_batch
@@ -78,7 +82,7 @@ def normalise_across_ranks(norm: _BatchNorm, x: Tensor) -> Tensor:
     weight = torch.ones_like(mean) if norm.weight is None else norm.weight
     bias = torch.zeros_like(mean) if norm.bias is None else norm.bias
     share = is_batch / count.clamp(min=1)
-    return _Normalise.apply(x, weight, bias, torch.stack([mean, variance]), share, norm.eps)
+    return _Normalise.apply(x, weight, bias, torch.stack([mean, variance]), share, norm.eps, add_up)
 
 
 class Synchronisable(_BatchNorm):

@@ -1,6 +1,6 @@
 """The uneven all-to-all that moves rows between their owners."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,20 +27,31 @@ class Channel:
 
     def exchange(self, outgoing: Sequence[np.ndarray], incoming: Sequence[np.ndarray]) -> None:
         """Sends outgoing[r] to rank r and fills incoming[r] from it. Both ends must know each size."""
-        rank, size, peer = self.group.rank(), self.group.size(), -1
-        peers = [(rank + distance) % size for distance in range(1, size)]
+        self.start(outgoing, incoming)()
+
+    def start(self, outgoing: Sequence[np.ndarray], incoming: Sequence[np.ndarray]) -> Callable[[], None]:
+        """Returns what waits for the end of the exchange."""
+        rank, size = self.group.rank(), self.group.size()
         incoming[rank][...] = outgoing[rank]
         waits = []
+        # gloo holds a message back until its receive is posted.
+        for post, arrays in ((self.group.recv, incoming), (self.group.send, outgoing)):
+            for peer in ((rank + distance) % size for distance in range(1, size)):
+                if arrays[peer].size:
+                    waits.append((peer, self._with(peer, post, [_bytes_of(arrays[peer])], peer, self.tag)))
+
+        def finish() -> None:
+            for peer, work in waits:
+                self._with(peer, work.wait)
+
+        return finish
+
+    def _with(self, peer: int, call: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            # gloo holds a message back until its receive is posted.
-            for start, arrays in ((self.group.recv, incoming), (self.group.send, outgoing)):
-                for peer in peers:
-                    if arrays[peer].size:
-                        waits.append((peer, start([_bytes_of(arrays[peer])], peer, self.tag)))
-            for peer, work in waits:  # noqa: B007
-                work.wait()
+            return call(*arguments)
         except RuntimeError as error:
-            raise PeerError(f"Rank {rank} lost its exchange with rank {peer} ({first_line(error)}).") from error
+            cause = first_line(error)
+            raise PeerError(f"Rank {self.group.rank()} lost its exchange with rank {peer} ({cause}).") from error
 
 
 def pieces(rows: np.ndarray, sizes: Sequence[int] | np.ndarray) -> list[np.ndarray]:

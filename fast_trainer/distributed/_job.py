@@ -25,6 +25,7 @@ class Job:
         self.meetings = 0
         """How often this rank has come to wait for the others. A rank that hangs falls behind."""
         self._tags = count()
+        self._groups: dict[tuple[int, ...], Any] = {}
 
     @property
     def is_leader(self) -> bool:
@@ -37,6 +38,14 @@ class Job:
             self.meetings += 1
             dist.all_gather_object(values, value, self._control)
         return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, on rank 0 alone."""
+        values = [value] * self.size
+        if self.size > 1:
+            self.meetings += 1
+            dist.gather_object(value, values if self.is_leader else None, 0, self._control)
+        return values if self.is_leader else []
 
     def lead(self, action: Callable[[], T]) -> T:
         """Only rank 0 acts. All ranks get the result, or the refusal."""
@@ -77,6 +86,13 @@ class Job:
                         f"The ranks differ in {name}: rank 0 has {shown(first.get(name))}, "
                         f"but rank {rank} has {shown(theirs.get(name))}; {cure}."
                     )
+
+    def group(self, ranks: tuple[int, ...]) -> Any:
+        """For collectives among some ranks, on any device. The others must make the call too."""
+        if ranks not in self._groups:
+            self.meetings += 1
+            self._groups[ranks] = dist.new_group(list(ranks), timeout=world_timeout())
+        return self._groups[ranks]
 
     def channel(self) -> Channel:
         return Channel(self._messages, next(self._tags) % 2**31)

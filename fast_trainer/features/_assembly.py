@@ -1,6 +1,6 @@
 """Gathers a batch's rows on the host, from its own parts, its cache and what it has fetched."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from fast_trainer.data._arrays import native_table
 from fast_trainer.features._owners import Fetched
 from fast_trainer.features._resident import Placement, ResidentRows
 from fast_trainer.sampling._first_hop import FirstHop
-from fast_trainer.sampling._queue import Prepared
 
 
 class HostRows(NamedTuple):
@@ -36,7 +35,7 @@ class HostAssembler:
         self._widening, self._mark_seeds = widening, mark_seeds
         self._x_pool, self._aggregate_pool = _native.BufferPool(max_idle_buffers), _native.BufferPool(max_idle_buffers)
 
-    def __call__(self, prepared: Prepared, fetched: Fetched | None) -> HostRows:
+    def __call__(self, prepared: Any, fetched: Fetched | None) -> HostRows:
         (rows, indptr), runs = prepared.reads, self._own_rows
         if fetched is not None and self._cache is not None:
             rows, runs = fetched.plan.rows(), [*runs, self._cache, fetched.rows]

@@ -11,6 +11,7 @@ import numpy as np
 from fast_trainer import _native
 from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError
+from fast_trainer.core._timeline import ended
 from fast_trainer.data._arrays import native_table, rows_per_chunk
 from fast_trainer.data._features import Features
 from fast_trainer.data._graph import index_dtype
@@ -48,8 +49,9 @@ class Owners:
         self, features: Features, book: RangePartitionBook, job: Job, first_hop: FirstHop | None, max_idle_buffers: int
     ) -> None:
         self.id_dtype = index_dtype(book.total)
+        self.id_bytes = self.id_dtype.itemsize
         self._book, self._row_bytes, self._width = book, features.row_bytes, features.width
-        self.sum_cost = (4 * features.width + self.id_dtype.itemsize) / (features.row_bytes + self.id_dtype.itemsize)
+        self.sum_cost = (4 * features.width + self.id_bytes) / (features.row_bytes + self.id_bytes)
         self._job, self._channel, self._first_own = job, job.channel(), book.offsets[job.rank]
         self.own_rows = [features.part(part) for part in features.book.parts_of(job.rank, job.size)]
         self._table = native_table(self.own_rows)
@@ -101,7 +103,7 @@ class Owners:
             answers = self._first_hop.partial_sums(self._answers, self._table, self._first_own, sums_asked.nodes, hop)
             counts = (sums_asked.counts, batch.plan.sum_counts())
             sums = self._trade(answers, *counts, 4 * self._width, self._sum_arrivals).view(np.float32)
-        return Fetched(*batch, rows, sums, time.perf_counter() - started)
+        return Fetched(*batch, rows, sums, ended("exchange", started, "exchange"))
 
     def _swap_counts(self, counts: np.ndarray) -> np.ndarray:
         theirs = np.empty_like(counts)

@@ -3,20 +3,36 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from fast_trainer import _native
 from fast_trainer.cache._directory import Directory
-from fast_trainer.features._owners import Fetched, Owners, Planned
+from fast_trainer.features._owners import Fetched, Planned
 from fast_trainer.features._pipeline import Pipeline
 from fast_trainer.sampling._queue import Sampled
 
 _ORDERED_TOGETHER = 4
 
 
-class RemoteRows:
-    def __init__(self, owners: Owners, directory: Directory[Sampled]) -> None:
+class Supplier(Protocol):
+    """Where the rows come from: their owners, or a decoder of files."""
+
+    sum_cost: float
+    id_bytes: int
+    """What asking for one row costs."""
+
+    def rows_of(self, nodes: np.ndarray) -> np.ndarray: ...
+
+    def fetched(self, batches: Iterator[Planned], num_steps: int, together: int) -> Generator[Fetched, None, None]: ...
+
+
+Source = TypeVar("Source", bound=Supplier)
+
+
+class RemoteRows(Generic[Source]):
+    def __init__(self, owners: Source, directory: Directory[Sampled]) -> None:
         self.owners, self._directory = owners, directory
         self._unkept: deque[_native.FetchPlan] = deque()
 
@@ -44,7 +60,7 @@ class RemoteRows:
             "local_rows": batch.plan.num_local,
             "cached_rows": batch.plan.num_cached,
             "remote_rows": count,
-            "remote_bytes": batch.rows.nbytes + batch.sums.nbytes + count * self.owners.id_dtype.itemsize,
+            "remote_bytes": batch.rows.nbytes + batch.sums.nbytes + count * self.owners.id_bytes,
         }
 
     def _planned(self, samples: Generator[Sampled, None, None]) -> Generator[Planned, None, None]:

@@ -156,15 +156,11 @@ class Loader:
 
     def _take_stage_seconds(self) -> dict[str, float]:
         """The threads' time in each stage since the last call."""
-        seconds = dict(self._producer.meter.stage_seconds)
-        self._producer.meter.stage_seconds.clear()
-        return seconds
+        return self._producer.meter.take_seconds()
 
     def _take_traffic(self) -> dict[str, int]:
         """This rank's rows from each tier, and its bytes, since the last call."""
-        traffic = dict(self._producer.meter.traffic)
-        self._producer.meter.traffic.clear()
-        return traffic
+        return self._producer.meter.take_traffic()
 
 
 def check_gpu_sampler(workload: Workload, device: torch.device) -> None:

@@ -16,6 +16,7 @@ from fast_trainer.data._contents import Ragged
 from fast_trainer.data._features import STORAGE, Features, as_tensor
 from fast_trainer.data._graph import Graph
 from fast_trainer.features._assembly import HostAssembler, HostRows
+from fast_trainer.features._owners import Owners
 from fast_trainer.features._remote import RemoteRows
 from fast_trainer.features._resident import ResidentRows
 from fast_trainer.features._tiers import FeatureTiers, Gathered
@@ -46,7 +47,7 @@ class Sources:
     widen: bool = True
     """Off leaves 16-bit features as they are, for a device to widen after the copy."""
     edge_ids: bool = False
-    remote: RemoteRows | None = None
+    remote: RemoteRows[Owners] | None = None
     first_hop: FirstHop | None = None
 
     @property
@@ -65,6 +66,16 @@ class Meter:
     def add(self, seconds: Mapping[str, float]) -> None:
         for stage, spent in seconds.items():
             self.stage_seconds[stage] += spent
+
+    def take_seconds(self) -> dict[str, float]:
+        seconds = dict(self.stage_seconds)
+        self.stage_seconds.clear()
+        return seconds
+
+    def take_traffic(self) -> dict[str, int]:
+        traffic = dict(self.traffic)
+        self.traffic.clear()
+        return traffic
 
 
 def make_batch(

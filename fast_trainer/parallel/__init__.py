@@ -1,7 +1,8 @@
-"""Tensors and layers that are split over ranks. The names load on first use, since they import torch."""
+"""Tensors and layers that are split over ranks."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fast_trainer.core._exports import lazy_names as _lazy_names
 
 if TYPE_CHECKING:
     from fast_trainer.parallel._distribute import distribute, state_dict
@@ -11,9 +12,4 @@ if TYPE_CHECKING:
 __all__ = ["Grid", "all_reduce", "broadcast", "distribute", "halo_exchange", "repartition", "state_dict", "sum_reduce"]
 
 _HOMES = {"Grid": "_grid", "distribute": "_distribute", "state_dict": "_distribute"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, '_primitives')}"), name)
+__getattr__ = _lazy_names(__name__, dict.fromkeys(__all__, "_primitives") | _HOMES)

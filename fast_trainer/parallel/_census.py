@@ -59,7 +59,8 @@ def take_census(x: Tensor, grid: Grid, *listeners: Grid) -> Census | None:
         sent = [
             facts[job.rank, : None if job.rank in grid.ranks and rank in concerned else 0] for rank in range(job.size)
         ]
-        grid._channel.exchange(sent, [row[: None if rank in grid.ranks else 0] for rank, row in enumerate(facts)])
+        heard = [row[: None if rank in grid.ranks else 0] for rank, row in enumerate(facts)]
+        grid._wait(grid._channel.start(sent, heard))
     rows = dict(zip(grid.ranks, facts[list(grid.ranks)].tolist(), strict=True))
     dtypes = {rank: _DTYPES[row[0]] for rank, row in rows.items()}
     if len(set(dtypes.values())) > 1 or any(row[2] > _MOST_AXES for row in rows.values()):

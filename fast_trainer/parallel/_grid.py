@@ -1,6 +1,7 @@
 import copy
 import math
-from collections.abc import Collection, Iterable, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import accumulate, product
 from typing import Any
 
@@ -36,6 +37,8 @@ class Grid:
             raise InputError(f"sizes is {shown(sizes)}, but needs for each axis None, or a length for each tile.")
         self._sizes, self._is_closed, self._buffers = sizes, False, _native.Workspace()
         self._channel = self._job.shared_channel if self._job.size > 1 else None
+        self._wait: Callable[[Callable[[], Any]], Any] = operator.call
+        """Gets each wait for other ranks, so that an owner can use the time."""
 
     @property
     def ranks(self) -> tuple[int, ...]:

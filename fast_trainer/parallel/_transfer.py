@@ -81,15 +81,14 @@ def swap(route: Route, outgoing: Sequence[Tensor], device: torch.device) -> list
     }
     arriving = {peer: _buffer(route, shape_of(place), device) for peer, place in route.receives if peer != rank}
     if grid._channel is not None and device.type == "cpu":
-        grid._channel.exchange(
-            *([_bytes(pieces.get(peer)) for peer in range(grid._job.size)] for pieces in (sent, arriving))
-        )
+        by_rank = ([_bytes(pieces.get(peer)) for peer in range(grid._job.size)] for pieces in (sent, arriving))
+        grid._wait(grid._channel.start(*by_rank))
     elif sent or arriving:
         calls = ((dist.irecv, arriving), (dist.isend, sent))
-        for work in dist.batch_isend_irecv(
+        works = dist.batch_isend_irecv(
             [dist.P2POp(call, t, peer) for call, pieces in calls for peer, t in pieces.items()]
-        ):
-            work.wait()
+        )
+        grid._wait(lambda: [work.wait() for work in works])
     return [own if own is not None and peer == rank else arriving[peer] for peer, _ in route.receives]
 
 

@@ -16,6 +16,7 @@ class Purpose(IntEnum):
     INITIAL_WEIGHTS = 3
     DROPOUT = 4
     CACHE = 5
+    AUGMENTATION = 6
 
 
 def random_key(seed: int, purpose: Purpose, epoch: int = 0, step: int = 0) -> int:

@@ -16,51 +16,31 @@ from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import (
     below_one,
     boolean,
-    check_options,
     fanout_list,
     flag_name,
     not_negative,
-    number,
     one_of,
     option,
     positive,
-    random_seed,
     share,
     text,
     thread_count,
     whole,
 )
-from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, NPROC_HELP, TIMEOUT_HELP, timeout_seconds
 from fast_trainer.models._pipeline_spec import checked_spec
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.sampling._defaults import (
     BATCH_SIZE_HELP,
     DROPOUT,
-    EPOCHS,
     FANOUTS_HELP,
     FUSE,
     FUSE_HELP,
     HIDDEN,
     sampling_options,
 )
-
-METRICS = ("accuracy", "micro_f1", "binary_f1", "auroc", "pr_auc", "rmse", "mae", "loss")
+from fast_trainer.training._loop_config import LoopConfig
 
 INFERENCE = ("sampled", "layerwise")
-
-FREE_ON_RESUME = frozenset(
-    {"epochs", "patience", "valid_batch_size", "test_fanouts", "test_batch_size", "test_inference"}
-    | {"device", "threads", "sampler_threads", "prefetch", "device_prefetch"}
-    | {"checkpoint_seconds", "checkpoint_steps", "progress"}
-    | {"nproc", "timeout", "cache", "cache_size", "cache_window", "device_fraction", "fuse", "sampler"}
-)
-"""The options that may differ from those a run was started with."""
-
-FREE_BY_RANK = frozenset(
-    {"device", "threads", "sampler_threads", "prefetch", "device_prefetch", "device_fraction"}
-    | {"nproc", "timeout", "checkpoint_seconds", "progress"}
-)
-"""The options in which the ranks of a job may differ."""
 
 
 def _class_weights(name: str, value: Any) -> str | Sequence[float]:
@@ -71,11 +51,8 @@ def _class_weights(name: str, value: Any) -> str | Sequence[float]:
     return tuple(positive(name, weight) for weight in value)
 
 
-_between_zero_and_one = number("above 0 and below 1", lambda value: 0 < value < 1)
-
-
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
+class TrainConfig(LoopConfig):
     """The options of a run. Each is also a flag of `train` and a key of its config file."""
 
     model: str = option("sage", f"{', '.join(BUILT_IN_MODELS)}, file.py:Class or module:Class", text, "NAME")
@@ -94,28 +71,12 @@ class TrainConfig:
     labor: bool = option(False, "approximate: draw overlapping training neighbours (LABOR-0)", boolean)
     replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
 
-    epochs: int = option(EPOCHS, "passes over the training split", whole(1))
-    lr: float = option(0.003, "Adam's learning rate", positive)
-    weight_decay: float = option(0.0, "Adam's L2 penalty", not_negative)
     class_weights: str | Sequence[float] | None = option(
         None,
         "balanced, or a weight for each class (multilabel: for each label's positives)",
         _class_weights,
         "W",
     )
-    plateau_patience: int | None = option(
-        None, "lower the learning rate after this many epochs without a better score", whole(1)
-    )
-    plateau_factor: float = option(0.5, "what the learning rate is then multiplied by", _between_zero_and_one)
-    patience: int | None = option(None, "stop after this many epochs without a better score", whole(1))
-    select_by: str | None = option(
-        None,
-        f"the validation score: {', '.join(METRICS)} (default: accuracy, auroc or rmse, by task)",
-        one_of(*METRICS),
-        "METRIC",
-    )
-    seed: int = option(0, "for weights, order, neighbours and dropout", random_seed)
-    trials: int = option(1, "repeats of the run, with seeds that count up", whole(1))
 
     valid_fanouts: Sequence[int] | None = option(None, "for validation (default: --fanouts)", fanout_list)
     valid_batch_size: int | None = option(None, "for validation (default: --batch-size)", whole(1))
@@ -125,31 +86,20 @@ class TrainConfig:
         "sampled", "the final test: sampled, or layerwise over all neighbours", one_of(*INFERENCE), "HOW"
     )
 
-    nproc: int = option(1, NPROC_HELP, whole(1, 1024))
-    timeout: float = option(DEFAULT_TIMEOUT, TIMEOUT_HELP, timeout_seconds, "SECONDS")
     cache: str = option(DEFAULT_CACHE, CACHE_HELP, text)
     cache_size: float = option(DEFAULT_SIZE, SIZE_HELP, not_negative, "A")
     cache_window: int = option(DEFAULT_WINDOW, WINDOW_HELP, window_length)
     device_fraction: float = option(0.0, "share of the local rows, hottest first, kept on the device", share, "F")
 
-    device: str = option("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one", text, "D")
     fuse: str = option("auto", FUSE_HELP, one_of(*FUSE), "WHEN")
     sampler: str = option("cpu", "cpu, or cuda to sample and gather on the GPU", one_of("cpu", "cuda"), "WHERE")
     precision: str = option(
         "float32", "or bfloat16, approximate: autocast in training", one_of("float32", "bfloat16"), "TYPE"
     )
-    threads: int | None = option(None, "compute threads (default: torch's choice)", thread_count)
     sampler_threads: int | None = option(None, "threads that prepare batches (default: by --threads)", thread_count)
     prefetch: int | None = option(
         None, "most batches prepared ahead; 0 switches the pipeline off (default: sampler threads + 1)", whole(0)
     )
-    device_prefetch: bool = option(True, "copy the next batch to the GPU during compute", boolean)
-    checkpoint_seconds: float = option(60.0, "time between checkpoints within an epoch", not_negative)
-    checkpoint_steps: int | None = option(None, "also checkpoint after every so many steps", whole(1))
-    progress: bool = option(True, "show a progress bar on standard error", boolean)
-
-    def __post_init__(self) -> None:
-        check_options(self)
 
 
 @dataclass(frozen=True)
@@ -187,10 +137,3 @@ def validation_of(config: TrainConfig) -> Sampling:
 def final_test_of(config: TrainConfig) -> Sampling:
     validation = validation_of(config)
     return Sampling(config.test_fanouts or validation.fanouts, config.test_batch_size or validation.batch_size)
-
-
-def config_from_options(options: dict[str, Any], origin: object) -> TrainConfig:
-    known = {field.name for field in dataclasses.fields(TrainConfig)}
-    if unknown := sorted(options.keys() - known):
-        raise InputError(f"{origin} has the unknown option {shown(unknown[0])}; see `fast-trainer train --help`.")
-    return TrainConfig(**options)

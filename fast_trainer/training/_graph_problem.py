@@ -17,6 +17,7 @@ from fast_trainer.data._splits import STANDARD_SPLITS
 from fast_trainer.distributed._job import Job
 from fast_trainer.loading._device import usable_device
 from fast_trainer.loading._loader import Loader, check_gpu_sampler
+from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.sampling._first_hop import chosen_fusion
 from fast_trainer.sampling._schedule import in_turns
 from fast_trainer.sampling._workload import Workload
@@ -27,6 +28,7 @@ from fast_trainer.training._inference import Inference, Result, loader_options
 from fast_trainer.training._learner import Learner
 from fast_trainer.training._loop import Validation
 from fast_trainer.training._ranks import check_alike, check_launch
+from fast_trainer.training._reducers import GradientReducer, replicated
 from fast_trainer.training._run_folder import RunRecord, TrialFolder, versions
 from fast_trainer.training._tasks import TASK_TYPES
 
@@ -96,6 +98,9 @@ class GraphProblem:
         )
         results = self._inference(learner, seed, device).sampled(self._evenly("valid"), validation_of(config))
         return source, partial(evaluate, learner, self._labels, results)
+
+    def reducer(self, learner: Learner, job: Job) -> GradientReducer:
+        return replicated(learner, job, self.config.precision, self.config.model not in BUILT_IN_MODELS)
 
     def test(self, learner: Learner, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
         config, inference = self.config, self._inference(learner, seed, device, self.config.progress)

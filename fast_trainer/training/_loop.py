@@ -20,10 +20,10 @@ from fast_trainer.core._signals import handling
 from fast_trainer.distributed._job import Job
 from fast_trainer.sampling._keys import SAMPLER_VERSION, Purpose, random_key
 from fast_trainer.training._checkpoint import Checkpoint, EpochTotals, load_checkpoint, save_checkpoint
-from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._learner import Trainee
+from fast_trainer.training._loop_config import LoopConfig
 from fast_trainer.training._monitor import StageTimer, peak_memory, training_bar
-from fast_trainer.training._reducers import GradientReducer
+from fast_trainer.training._reducers import GradientReducer, OptimizerState
 from fast_trainer.training._run_folder import TrialFolder
 from fast_trainer.training._selection import Standing
 
@@ -63,6 +63,12 @@ class Trial:
     """Only rank 0 touches it."""
 
 
+def check_callbacks(callbacks: Sequence[Any], *more_events: str) -> None:
+    events = ("on_step", "on_epoch", *more_events)
+    if not all(any(hasattr(callback, event) for event in events) for callback in callbacks):
+        raise InputError(f"Each callback needs a method {' or '.join(events)}.")
+
+
 def seed_torch(key: int, device: torch.device) -> None:
     # The CPU generator keeps only the low 32 bits of a seed; ours are mixed well enough for that.
     torch.default_generator.manual_seed(key)
@@ -72,10 +78,9 @@ def seed_torch(key: int, device: torch.device) -> None:
 
 
 class Loop:
-    def __init__(self, trial: Trial, config: TrainConfig) -> None:
+    def __init__(self, trial: Trial, config: LoopConfig) -> None:
         self._trial, self._config = trial, config
-        parameters = [parameter for parameter in trial.learner.parameters() if parameter.requires_grad]
-        self._optimizer = torch.optim.Adam(parameters, lr=config.lr, weight_decay=config.weight_decay)
+        self._optimizer = trial.reducer.new_optimizer(lr=config.lr, weight_decay=config.weight_decay)
         self._standing = Standing(config, trial.metric)
         self._timer = StageTimer(trial.device)
         self._history: list[dict[str, Any]] = []
@@ -138,11 +143,10 @@ class Loop:
         trial, timer = self._trial, self._timer
         key = random_key(trial.seed, Purpose.DROPOUT, len(self._history), self._current.step)
         seed_torch(_native.derive(key, trial.job.rank), trial.device)
-        is_narrow = self._config.precision == "bfloat16"
-        with timer.on_device("forward"), torch.autocast(trial.device.type, torch.bfloat16, enabled=is_narrow):
+        self._optimizer.zero_grad()
+        with timer.on_device("forward"):
             loss, weight = trial.reducer.forward(batch)
         with timer.on_device("backward"):
-            self._optimizer.zero_grad()
             totals = trial.reducer.backward(loss, weight)
         with timer.on_device("optimizer"):
             self._optimizer.step()
@@ -229,11 +233,12 @@ class Loop:
         return step != len(self._trial.source) and (is_overdue or (every is not None and step % every == 0))
 
     def _save(self) -> None:
-        self._trial.job.lead(self._write_checkpoint)
+        optimizer_state = self._trial.reducer.collected(self._optimizer.state_dict()["state"])
+        self._trial.job.lead(lambda: self._write_checkpoint(optimizer_state))
         self._counted_until = self._saved_at = time.perf_counter()
 
-    def _write_checkpoint(self) -> None:
-        weights, optimizer_state = self._trial.learner.weights(), self._optimizer.state_dict()["state"]
+    def _write_checkpoint(self, optimizer_state: OptimizerState) -> None:
+        weights = self._trial.learner.weights()
         checkpoint = Checkpoint(self._history, self._current, weights, self._best_weights, optimizer_state)
         save_checkpoint(self._trial.folder.checkpoint, checkpoint)
 
@@ -245,7 +250,8 @@ class Loop:
                 stacklevel=1,
             )
         self._trial.learner.load_weights(checkpoint.weights)
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": checkpoint.optimizer_state})
+        own_state = self._trial.reducer.own_share(checkpoint.optimizer_state)
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": own_state})
         self._history, self._current = checkpoint.history, checkpoint.current
         self._best_weights = checkpoint.best_weights
         for record in self._history:

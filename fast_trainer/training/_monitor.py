@@ -11,6 +11,7 @@ import torch
 
 from fast_trainer.core._machine import peak_resident_bytes
 from fast_trainer.core._progress import progress_bar
+from fast_trainer.core._timeline import ended, span
 
 
 class StageTimer:
@@ -25,7 +26,7 @@ class StageTimer:
     def on_host(self, stage: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self._seconds[stage] += time.perf_counter() - started
+        self._seconds[stage] += ended(stage, started)
 
     def on_device(self, stage: str) -> contextlib.AbstractContextManager[None]:
         return self._on_gpu(stage) if self._device.type == "cuda" else self.on_host(stage)
@@ -44,7 +45,8 @@ class StageTimer:
     def _on_gpu(self, stage: str) -> Iterator[None]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record(torch.cuda.current_stream(self._device))
-        yield
+        with span(stage):
+            yield
         end.record(torch.cuda.current_stream(self._device))
         self._events.append((stage, start, end))
 

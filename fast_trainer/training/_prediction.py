@@ -22,16 +22,15 @@ from fast_trainer.loading._device import usable_device
 from fast_trainer.models._pipeline_spec import PIPELINE
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.training._building import build_learner
-from fast_trainer.training._config import Sampling, check_depth, final_test_of
+from fast_trainer.training._config import Sampling, TrainConfig, check_depth, final_test_of
 from fast_trainer.training._inference import Inference, Result, loader_options
 from fast_trainer.training._learner import Learner
 from fast_trainer.training._prediction_config import PredictConfig
 from fast_trainer.training._prediction_table import TABLE_SUFFIXES, prediction_rows, table_writer
 from fast_trainer.training._ranks import check_alike, check_launch
 from fast_trainer.training._recoding import recoder
-from fast_trainer.training._run_folder import RunFolder
-from fast_trainer.training._stream_problem import STREAMS
-from fast_trainer.training._trainer import torch_settings
+from fast_trainer.training._run import torch_settings
+from fast_trainer.training._run_folder import IMAGES, STREAMS, RunFolder
 
 
 def predict(run: Path, config: PredictConfig, out: Path, overwrite: bool) -> tuple[int, list[str]]:
@@ -53,9 +52,10 @@ class _Prediction:
         self._record = self._job.lead(self._run.read_record)
         if not self._job.lead(self._run.weights.is_file):
             raise InputError(f"{run} has no {self._run.weights.name}; finish its training with --resume.")
-        if self._record.task == STREAMS:
-            raise InputError(f"{run} was trained on batches, not on a dataset; load its weights in Python.")
-        trained = self._job.lead(self._run.read_config)
+        if self._record.task in (STREAMS, IMAGES):
+            inputs = "images" if self._record.task == IMAGES else "batches"
+            raise InputError(f"{run} was trained on {inputs}, not on a dataset; load its weights in Python.")
+        trained = self._job.lead(lambda: self._run.read_config(TrainConfig))
         self._trained = dataclasses.replace(
             trained,
             model=config.model or trained.model,

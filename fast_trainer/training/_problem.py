@@ -4,18 +4,21 @@ import torch
 from torch import nn
 
 from fast_trainer.distributed._job import Job
-from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._learner import Trainee
 from fast_trainer.training._loop import BatchSource, Validation
+from fast_trainer.training._loop_config import LoopConfig
+from fast_trainer.training._reducers import GradientReducer
 from fast_trainer.training._run_folder import RunRecord, TrialFolder
 
 
 class Problem(Protocol):
     """What is learned: all that differs between a graph and other sources of batches."""
 
-    config: TrainConfig
-    """With the defaults filled in."""
     metric: str
+
+    @property
+    def config(self) -> LoopConfig:
+        """With the defaults filled in."""
 
     def record(self) -> RunRecord: ...
 
@@ -29,5 +32,7 @@ class Problem(Protocol):
         """Checks a new learner against the data, and gives lazy layers their sizes."""
 
     def training(self, learner: Any, seed: int, device: torch.device) -> tuple[BatchSource, Validation]: ...
+
+    def reducer(self, learner: Any, job: Job) -> GradientReducer: ...
 
     def test(self, learner: Any, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]: ...

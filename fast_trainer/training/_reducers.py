@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,31 +14,48 @@ from fast_trainer.distributed._batch_norm import sync_batch_norm
 from fast_trainer.distributed._job import Job
 from fast_trainer.training._learner import Trainee
 
+OptimizerState = dict[int, dict[str, Tensor]]
 
-class GradientReducer(Protocol):
+
+class GradientReducer:
+    """As it stands, for one rank."""
+
+    def __init__(self, learner: Trainee, precision: str = "float32") -> None:
+        self._learner, self._is_narrow = learner, precision == "bfloat16"
+
+    def new_optimizer(self, **settings: Any) -> torch.optim.Optimizer:
+        return torch.optim.Adam([p for p in self._learner.parameters() if p.requires_grad], **settings)
+
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """This rank's summed loss and label weight."""
+        with self._autocast():
+            return self._learner.loss(batch)
 
     def backward(self, loss: Tensor, weight: Tensor) -> Tensor:
         """Returns the sums of the two over all ranks."""
-
-    def align(self) -> None:
-        """Makes the ranks' models equal in what is not trained, before they are scored or saved."""
-
-
-class OneRank:
-    def __init__(self, learner: Trainee) -> None:
-        self._learner = learner
-
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self._learner.loss(batch)
-
-    def backward(self, loss: Tensor, weight: Tensor) -> Tensor:
         (loss / weight).backward()
         return torch.stack([loss.detach(), weight])
 
     def align(self) -> None:
-        """One rank is aligned with itself."""
+        """Makes the ranks' models equal, before they are scored."""
+
+    def collected(self, state: OptimizerState) -> OptimizerState:
+        """Gives rank 0 the whole model's weights, and returns there the whole optimizer's state."""
+        return state
+
+    def own_share(self, state: OptimizerState) -> OptimizerState:
+        """Undoes `collected`."""
+        return state
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(next(self._learner.parameters()).device.type, torch.bfloat16, enabled=self._is_narrow)
+
+
+def replicated(learner: Trainee, job: Job, precision: str, may_skip_parameters: bool) -> GradientReducer:
+    """For a model that every rank holds whole."""
+    if job.size == 1:
+        return GradientReducer(learner, precision)
+    return DataParallel(learner, job, precision, may_skip_parameters)
 
 
 class _Loss(nn.Module):
@@ -60,11 +77,12 @@ class _Share:
     is_empty: Tensor
 
 
-class DataParallel:
+class DataParallel(GradientReducer):
     """Sums the ranks' gradients, then divides by the batch's whole weight. DDP's mean would favour small shares."""
 
-    def __init__(self, learner: Trainee, job: Job, may_skip_parameters: bool) -> None:
-        self._learner, self._job = sync_batch_norm(learner), job
+    def __init__(self, learner: Trainee, job: Job, precision: str, may_skip_parameters: bool) -> None:
+        super().__init__(sync_batch_norm(learner), precision)
+        self._job = job
         known = inspect.signature(DistributedDataParallel).parameters
         buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
         options: dict[str, Any] = {buffers: False, "find_unused_parameters": may_skip_parameters}
@@ -76,7 +94,8 @@ class DataParallel:
         self._parallel.register_comm_hook(self._share, _sum_bucket)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self._parallel(batch)
+        with self._autocast():
+            return self._parallel(batch)
 
     def backward(self, loss: Tensor, weight: Tensor) -> Tensor:
         totals = torch.stack([loss.detach(), weight])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import fast_trainer
 from fast_trainer.core._errors import InputError, first_line, shown
@@ -24,9 +24,13 @@ from fast_trainer.core._files import (
     write_text,
 )
 from fast_trainer.core._options import flag_name
-from fast_trainer.training._config import FREE_ON_RESUME, TrainConfig, config_from_options
+from fast_trainer.training._loop_config import FREE_ON_RESUME, LoopConfig
 
 FORMAT_VERSION = 1
+STREAMS, IMAGES = "streams", "images"
+"""The tasks in the records of runs without a graph."""
+
+Config = TypeVar("Config", bound=LoopConfig)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,12 +41,14 @@ class RunRecord:
     """None for a dataset that was never saved."""
     fingerprint: str
     model: str
-    num_features: int
-    in_channels: int
-    feature_encodings: list[dict[str, Any]] | None
-    subgraphs: bool
+    num_features: int = 0
+    in_channels: int = 0
+    feature_encodings: list[dict[str, Any]] | None = None
+    subgraphs: bool = False
     task: str
     class_names: list[str]
+    plan: dict[str, Any] | None = None
+    """What a CNN's plan must keep when the run is resumed."""
     versions: dict[str, str]
 
 
@@ -55,6 +61,7 @@ class TrialFolder:
         self.weights = path / "model.safetensors"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
+        self.trace = path / "trace.json"
 
     def write_metrics(self, history: list[dict[str, Any]]) -> None:
         write_text(self.metrics, "".join(json.dumps(record) + "\n" for record in history))
@@ -95,14 +102,14 @@ class RunFolder(TrialFolder):
         check_replaceable(self.path, True, "run folder", lambda _: self.record.is_file())
 
     @contextlib.contextmanager
-    def claimed(self, record: RunRecord, config: TrainConfig, resume: bool, overwrite: bool) -> Iterator[None]:
+    def claimed(self, record: RunRecord, config: LoopConfig, resume: bool, overwrite: bool) -> Iterator[None]:
         """Locks the folder and readies it for this run, afresh or from its checkpoints."""
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path):
             self.check_usable(resume, overwrite)
             if resume and self.has_checkpoint():
                 self._check_same_run(record, config)
-                self._remove_results(everything=False, summaries=self.read_config() != config)
+                self._remove_results(everything=False, summaries=self.read_config(type(config)) != config)
             else:
                 self._remove_results(everything=True, summaries=True)
             for path, content in ((self.record, record), (self.config, config)):
@@ -117,8 +124,11 @@ class RunFolder(TrialFolder):
         except TypeError as error:
             raise InputError(f"{self.record} is damaged ({first_line(error)}).") from error
 
-    def read_config(self) -> TrainConfig:
-        return config_from_options(_read_document(self.config), self.config)
+    def read_config(self, kind: type[Config]) -> Config:
+        options = _read_document(self.config)
+        if unknown := sorted(options.keys() - {field.name for field in dataclasses.fields(kind)}):
+            raise InputError(f"{self.config} has the unknown option {shown(unknown[0])}; is it another command's run?")
+        return kind(**options)
 
     def adopt(self, best: TrialFolder) -> None:
         """Makes a trial's weights and metrics those of the whole run."""
@@ -134,20 +144,21 @@ class RunFolder(TrialFolder):
         """Leaves any files that the user put in the folder."""
         for trial in self._trials_on_disk():
             doomed = [trial.summary] if summaries else []
-            doomed += [trial.checkpoint, trial.weights, trial.metrics] if everything else []
+            doomed += [trial.checkpoint, trial.weights, trial.metrics, trial.trace] if everything else []
             for path in [*doomed, *filter(is_partial, trial.path.iterdir())]:
                 remove(path)
             if trial is not self and not any(trial.path.iterdir()):
                 trial.path.rmdir()
 
-    def _check_same_run(self, record: RunRecord, config: TrainConfig) -> None:
+    def _check_same_run(self, record: RunRecord, config: LoopConfig) -> None:
         earlier = self.read_record()
         if earlier.fingerprint != record.fingerprint:
             raise InputError(
                 f"{self.path} was trained on other data ({earlier.dataset or 'held in memory'}); "
                 "resume with that, or pass --overwrite in place of --resume."
             )
-        before, now = dataclasses.asdict(self.read_config()), dataclasses.asdict(config)
+        before = dataclasses.asdict(self.read_config(type(config))) | (earlier.plan or {})
+        now = dataclasses.asdict(config) | (record.plan or {})
         for name in now:
             if name not in FREE_ON_RESUME and before[name] != now[name]:
                 raise InputError(

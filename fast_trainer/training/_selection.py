@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._evaluation import merit
+from fast_trainer.training._loop_config import LoopConfig
 
 
 @dataclass
 class Standing:
     """Folds in one epoch's record at a time, so a resumed run rebuilds it from its history."""
 
-    config: TrainConfig
+    config: LoopConfig
     metric: str
     best: dict[str, Any] | None = None
     """The best epoch's record; the latest one where there is nothing to validate on."""

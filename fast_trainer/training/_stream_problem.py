@@ -23,10 +23,9 @@ from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._learner import Trainee, summed
 from fast_trainer.training._loop import Validation, seed_torch
 from fast_trainer.training._ranks import check_gpus, check_same_options
-from fast_trainer.training._run_folder import RunRecord, TrialFolder, versions
+from fast_trainer.training._reducers import GradientReducer, replicated
+from fast_trainer.training._run_folder import STREAMS, RunRecord, TrialFolder, versions
 
-STREAMS = "streams"
-"""The task in such a run's record."""
 _METRIC = "metric_"
 
 
@@ -101,10 +100,6 @@ class StreamProblem:
             dataset=None,
             fingerprint=described,
             model=self.config.model,
-            num_features=0,
-            in_channels=0,
-            feature_encodings=None,
-            subgraphs=False,
             task=STREAMS,
             class_names=[],
             versions=versions(),
@@ -142,6 +137,9 @@ class StreamProblem:
 
     def training(self, learner: _Learner, seed: int, device: torch.device) -> tuple[_Batches, Validation]:
         return _Batches(self._splits["train"], seed, device), partial(self._scores, learner, "valid", seed, device)
+
+    def reducer(self, learner: _Learner, job: Job) -> GradientReducer:
+        return replicated(learner, job, self.config.precision, may_skip_parameters=True)
 
     def test(self, learner: _Learner, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
         return self._scores(learner, "test", seed, device, lambda: None)

@@ -1,0 +1,69 @@
+"""The options of the training loop, which graphs and images share."""
+
+from dataclasses import dataclass
+
+from fast_trainer.core._options import (
+    boolean,
+    check_options,
+    not_negative,
+    number,
+    one_of,
+    option,
+    positive,
+    random_seed,
+    text,
+    thread_count,
+    whole,
+)
+from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, NPROC_HELP, TIMEOUT_HELP, timeout_seconds
+from fast_trainer.sampling._defaults import EPOCHS
+
+METRICS = ("accuracy", "micro_f1", "binary_f1", "auroc", "pr_auc", "rmse", "mae", "loss")
+EPOCHS_HELP, LR_HELP = "passes over the training split", "Adam's learning rate"
+
+FREE_BY_RANK = frozenset(
+    {"device", "threads", "sampler_threads", "prefetch", "device_prefetch", "device_fraction"}
+    | {"nproc", "timeout", "checkpoint_seconds", "progress", "background", "decode_threads"}
+)
+"""The options in which the ranks of a job may differ."""
+
+FREE_ON_RESUME = FREE_BY_RANK.union(
+    {"epochs", "patience", "valid_batch_size", "test_fanouts", "test_batch_size", "test_inference"},
+    {"checkpoint_steps", "cache", "cache_size", "cache_window", "fuse", "sampler", "trace"},
+)
+"""The options that may differ from those a run was started with."""
+
+_between_zero_and_one = number("above 0 and below 1", lambda value: 0 < value < 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopConfig:
+    epochs: int = option(EPOCHS, EPOCHS_HELP, whole(1))
+    lr: float = option(0.003, LR_HELP, positive)
+    weight_decay: float = option(0.0, "Adam's L2 penalty", not_negative)
+    plateau_patience: int | None = option(
+        None, "lower the learning rate after this many epochs without a better score", whole(1)
+    )
+    plateau_factor: float = option(0.5, "what the learning rate is then multiplied by", _between_zero_and_one)
+    patience: int | None = option(None, "stop after this many epochs without a better score", whole(1))
+    select_by: str | None = option(
+        None,
+        f"the validation score: {', '.join(METRICS)} (default: accuracy, auroc or rmse, by task)",
+        one_of(*METRICS),
+        "METRIC",
+    )
+    seed: int = option(0, "for weights, order, neighbours and dropout", random_seed)
+    trials: int = option(1, "repeats of the run, with seeds that count up", whole(1))
+
+    nproc: int = option(1, NPROC_HELP, whole(1, 1024))
+    timeout: float = option(DEFAULT_TIMEOUT, TIMEOUT_HELP, timeout_seconds, "SECONDS")
+    device: str = option("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one", text, "D")
+    threads: int | None = option(None, "compute threads (default: torch's choice)", thread_count)
+    device_prefetch: bool = option(True, "copy the next batch to the GPU during compute", boolean)
+    checkpoint_seconds: float = option(60.0, "time between checkpoints within an epoch", not_negative)
+    checkpoint_steps: int | None = option(None, "also checkpoint after every so many steps", whole(1))
+    progress: bool = option(True, "show a progress bar on standard error", boolean)
+    trace: bool = option(False, "write a timeline for Perfetto to trace.json in the run folder", boolean)
+
+    def __post_init__(self) -> None:
+        check_options(self)

@@ -1,0 +1,167 @@
+"""Runs a problem's trials on one rank or many, and writes the run folder."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.core._files import PathLike
+from fast_trainer.core._tensor_files import load_tensors, save_tensors
+from fast_trainer.core._timeline import recording, write_timeline
+from fast_trainer.distributed._environment import restarted_job_began
+from fast_trainer.distributed._job import Job, current_job
+from fast_trainer.distributed._joining import job_from_environment
+from fast_trainer.distributed._launch import launch, must_launch
+from fast_trainer.loading._device import usable_device
+from fast_trainer.models._workspace import WORKSPACE
+from fast_trainer.sampling._keys import Purpose, random_key
+from fast_trainer.training._learner import Trainee, reset_parameters
+from fast_trainer.training._loop import Loop, Trial, seed_torch
+from fast_trainer.training._problem import Problem
+from fast_trainer.training._run_folder import RunFolder, TrialFolder
+from fast_trainer.training._summary import best_trial, combine_trials
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOrder:
+    """All that another process needs to take part."""
+
+    new_problem: Callable[[], Problem]
+    model: nn.Module | None = None
+    """Without one, the problem builds it."""
+    out: PathLike | None
+    resume: bool
+    overwrite: bool
+    callbacks: Sequence[Any]
+
+
+class Run:
+    def __init__(self, order: RunOrder) -> None:
+        self._order, self._problem = order, order.new_problem()
+        self._config, self._device = self._problem.config, usable_device(self._problem.config.device)
+        self.model = order.model
+
+    def fit(self) -> dict[str, Any]:
+        config, order = self._config, self._order
+        if not must_launch(config.nproc):
+            with job_from_environment(config.timeout):
+                return self._fit(current_job())[0]
+        self._problem.check_launch()
+        if order.out is not None:
+            RunFolder(Path(order.out)).check_usable(self._resumes(current_job()), order.overwrite)
+        summary, weights = launch(partial(_fit_as_rank, order), config.nproc, config.timeout)
+        with torch_settings(None, self._device):
+            learner = self._problem.build(order.model)
+        learner.load_weights(weights)
+        self.model = learner.eval().model
+        return summary
+
+    def _fit(self, job: Job) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        config, options = self._config, (self._resumes(job), self._order.overwrite)
+        self._device = usable_device(config.device)
+        with self._run_folder() as run, torch_settings(config.threads, self._device), contextlib.ExitStack() as claim:
+            self._problem.check_ranks(job)
+            job.lead(partial(run.check_usable, *options))
+            # Built first, so that a model which cannot run costs no earlier results.
+            learner = self._new_learner(0)
+            job.gather(None)
+            job.lead(lambda: claim.enter_context(run.claimed(self._problem.record(), config, *options)))
+            folders = [run.trial(index, config.trials) for index in range(config.trials)]
+            for index, folder in enumerate(folders):
+                if not job.lead(folder.summary.exists):
+                    learner = learner if index == 0 else self._new_learner(index)
+                    self._run_trial(index, learner, folder, job)
+            summary, weights = job.lead(partial(_conclude, run, folders))
+        learner.load_weights(weights)
+        self.model = learner.eval().model
+        return summary, weights
+
+    def _resumes(self, job: Job) -> bool:
+        began, out = restarted_job_began(job.gather), self._order.out
+        return job.lead(
+            lambda: self._order.resume or (out is not None and RunFolder(Path(out)).was_started_since(began))
+        )
+
+    def _run_trial(self, index: int, learner: Trainee, folder: TrialFolder, job: Job) -> None:
+        seed, problem = self._seed(index), self._problem
+        best, epochs = self._train(index, learner, folder, job)
+        job.lead(lambda: save_tensors(folder.weights, learner.weights(), seed=seed))
+        test = problem.test(learner, seed, self._device, folder)
+        facts = {"selected_by": problem.metric, "best_epoch": best["epoch"], "epochs": epochs, "seed": seed}
+        job.lead(lambda: folder.write_summary({"valid": best["valid"], "test": test, **facts}))
+
+    def _train(self, index: int, learner: Trainee, folder: TrialFolder, job: Job) -> tuple[dict[str, Any], int]:
+        """Its loaders and their caches end with it."""
+        config = self._config
+        source, validate = self._problem.training(learner, self._seed(index), self._device)
+        trial = Trial(
+            name="training" if config.trials == 1 else f"trial {index + 1}/{config.trials}",
+            seed=self._seed(index),
+            learner=learner,
+            source=source,
+            reducer=self._problem.reducer(learner, job),
+            job=job,
+            validate=validate,
+            callbacks=self._order.callbacks,
+            metric=self._problem.metric,
+            device=self._device,
+            folder=folder,
+        )
+        loop = Loop(trial, config)
+        with recording(config.trace) as spans:
+            best = loop.run()
+        if config.trace:
+            by_rank = job.collect(spans)
+            job.lead(lambda: write_timeline(folder.trace, by_rank))
+        return best, loop.epochs_done
+
+    def _new_learner(self, index: int) -> Trainee:
+        seed_torch(random_key(self._seed(index), Purpose.INITIAL_WEIGHTS), self._device)
+        learner = self._problem.build(self._order.model).to(self._device)
+        self._problem.prepare(learner, self._device)
+        if not any(parameter.requires_grad for parameter in learner.parameters()):
+            raise InputError("The model has no parameters to train.")
+        if self._order.model is not None and index > 0:
+            reset_parameters(learner)
+        return learner
+
+    def _seed(self, trial_index: int) -> int:
+        return (self._config.seed + trial_index) % 2**64
+
+    @contextlib.contextmanager
+    def _run_folder(self) -> Iterator[RunFolder]:
+        place = tempfile.TemporaryDirectory() if self._order.out is None else contextlib.nullcontext(self._order.out)
+        with place as path:
+            yield RunFolder(Path(path))
+
+
+def _fit_as_rank(order: RunOrder) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    return Run(order)._fit(current_job())
+
+
+def _conclude(run: RunFolder, trials: list[TrialFolder]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if len(trials) > 1:
+        summaries = [folder.read_summary() for folder in trials]
+        run.adopt(trials[best_trial(summaries)])
+        run.write_summary(combine_trials(summaries))
+    return run.read_summary(), load_tensors(run.weights)[0]
+
+
+@contextlib.contextmanager
+def torch_settings(threads: int | None, device: torch.device) -> Iterator[None]:
+    """Sets the thread count, and afterwards restores it and the caller's random state, and frees reused memory."""
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads or before)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_num_threads(before)
+        WORKSPACE.release()

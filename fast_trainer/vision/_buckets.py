@@ -1,0 +1,61 @@
+"""Sums each layer's gradients among just the ranks that hold it, while the backward pass goes on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fast_trainer.distributed._job import Job
+from fast_trainer.vision._holdings import Holdings
+from fast_trainer.vision._layers import Layer
+
+_FULL_BYTES = 2 << 20
+
+
+class Bucket:
+    def __init__(self, ranks: tuple[int, ...], job: Job) -> None:
+        self.ranks, self.parameters, self.num_bytes = ranks, list[Tensor](), 0
+        self.first_layer: Layer
+        """The gradients are ready once the backward pass has left it."""
+        self._group = job.group(ranks)
+        self._flat: Tensor | None = None
+        self._work: Any = None
+
+    @torch.no_grad()
+    def start(self) -> None:
+        gradients = self._gradients()
+        is_alone = len(gradients) == 1 and gradients[0].is_contiguous()
+        self._flat = None if is_alone else torch.cat([gradient.flatten() for gradient in gradients])
+        self._work = dist.all_reduce(gradients[0] if is_alone else self._flat, group=self._group, async_op=True)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        self._work.wait()
+        if self._flat is not None:
+            gradients = self._gradients()
+            for gradient, total in zip(gradients, self._flat.split([g.numel() for g in gradients]), strict=True):
+                gradient.copy_(total.view(gradient.shape))
+        self._flat = self._work = None
+
+    def _gradients(self) -> list[Any]:
+        for parameter in self.parameters:
+            if parameter.grad is None:  # A short batch left this rank no samples.
+                parameter.grad = torch.zeros_like(parameter)
+        return [parameter.grad for parameter in self.parameters]
+
+
+def own_buckets(layers: Sequence[Layer], holdings: Holdings, job: Job) -> list[Bucket]:
+    """All ranks must make the call."""
+    first_users = {parameter: layer for layer in reversed(layers) for parameter in layer.parameters}
+    buckets: list[Bucket] = []
+    for layer in reversed(layers):
+        for parameter in layer.parameters:
+            if first_users[parameter] is layer and len(ranks := holdings.copies_of(parameter)) > 1:
+                if not buckets or buckets[-1].ranks != ranks or buckets[-1].num_bytes + parameter.nbytes > _FULL_BYTES:
+                    buckets.append(Bucket(ranks, job))
+                buckets[-1].parameters.append(parameter)
+                buckets[-1].num_bytes += parameter.nbytes
+                buckets[-1].first_layer = layer
+    return [bucket for bucket in buckets if job.rank in bucket.ranks]

@@ -1,0 +1,103 @@
+"""Every rank has a whole model, but keeps up to date only what its layers use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fast_trainer.core._batch import map_tensors
+from fast_trainer.distributed._job import Job
+from fast_trainer.parallel._layer import SplitLayer
+from fast_trainer.parallel._transfer import slices_of
+from fast_trainer.training._reducers import OptimizerState
+from fast_trainer.vision._layers import Layer
+from fast_trainer.vision._placement import Placement
+
+
+@dataclass
+class _Holding:
+    tensor: Tensor
+    parts: dict[int, tuple[slice, ...]]
+    """What each rank keeps up to date. () is all of it."""
+    own: Tensor
+    """What this rank's layer computes with: the tensor, or a view of its part."""
+
+    @property
+    def sources(self) -> dict[int, tuple[slice, ...]]:
+        """Enough ranks to make up the whole."""
+        return {min(self.parts): ()} if () in self.parts.values() else self.parts
+
+
+class Holdings:
+    def __init__(self, model: nn.Module, layers: Sequence[Layer], placements: Sequence[Placement], job: Job) -> None:
+        self._job = job
+        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._of: dict[Tensor, _Holding] = {t: _Holding(t, {}, t) for t in [*self._trained, *model.buffers()]}
+        for layer, placement in zip(layers, placements, strict=True):
+            for tensor in filter(self._of.__contains__, layer.state):
+                self._of[tensor].parts.update(dict.fromkeys(placement.ranks, ()))
+
+    def lend(self, module: nn.Module, split: SplitLayer) -> None:
+        """Makes the split layer's tensors views of the module's."""
+        for name, (_, boxes) in split._layouts.items():
+            if (holding := self._of.get(getattr(module, name))) is not None:
+                holding.parts = {rank: slices_of(box) for rank, box in boxes.items()}
+                if self._job.rank in boxes:
+                    holding.own = getattr(split, name)
+                    holding.own.data = holding.tensor.data[holding.parts[self._job.rank]]
+
+    def copies_of(self, parameter: Tensor) -> tuple[int, ...]:
+        """The ranks that each have all of it."""
+        return tuple(sorted(rank for rank, part in self._of[parameter].parts.items() if part == ()))
+
+    def own_parameters(self) -> list[Tensor]:
+        """In the model's order. Those that this rank does not hold never get a gradient."""
+        return [self._of[parameter].own for parameter in self._trained]
+
+    @torch.no_grad()
+    def align(self) -> None:
+        self._job.meetings += 1
+        for holding in self._of.values():
+            is_everywhere = list(holding.parts.values()) == [()] * self._job.size
+            for rank, part in () if is_everywhere else holding.sources.items():
+                if (piece := holding.tensor[part]).numel():
+                    dist.broadcast(packed := piece.contiguous(), rank)
+                    piece.copy_(packed)
+
+    @torch.no_grad()
+    def collected(self, state: OptimizerState) -> OptimizerState:
+        holdings, rank = list(self._of.values()), self._job.rank
+        own = {
+            index: (holding.tensor[holding.sources[rank]], state.get(index, {}))
+            for index, holding in enumerate(holdings)
+            if rank in holding.sources
+        }
+        by_rank: list[Any] = self._job.collect(_host_copy(own) if rank else None)
+        whole: OptimizerState = {}
+        for sender, pieces in enumerate([own, *by_rank[1:]] if rank == 0 else []):
+            for index, (values, moments) in pieces.items():
+                tensor, part = holdings[index].tensor, holdings[index].sources[sender]
+                if sender:
+                    tensor[part].copy_(values)
+                for name, moment in moments.items():
+                    if part == () or not moment.ndim:
+                        whole.setdefault(index, {})[name] = moment
+                    else:
+                        whole.setdefault(index, {}).setdefault(name, torch.zeros_like(tensor))[part].copy_(moment)
+        return whole
+
+    def own_share(self, state: OptimizerState) -> OptimizerState:
+        parts = {index: self._of[self._trained[index]].parts.get(self._job.rank) for index in state}
+        return {
+            index: {name: moment[part if moment.ndim else ()].clone() for name, moment in state[index].items()}
+            for index, part in parts.items()
+            if part is not None
+        }
+
+
+def _host_copy(pieces: dict[int, tuple[Tensor, dict[str, Tensor]]]) -> Any:
+    """A pickled view would bring all of its base along."""
+    return map_tensors(pieces, lambda tensor: tensor.detach().to("cpu", copy=True))

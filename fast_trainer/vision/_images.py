@@ -1,0 +1,137 @@
+"""Labelled images, from a folder or generated. Each decodes to a row of bytes of one size."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from PIL import Image, ImageOps
+
+from fast_trainer.core._errors import InputError, first_line, shown
+from fast_trainer.data._splits import STANDARD_SPLITS, random_splits, split_name
+
+_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+_MODES = {1: "L", 3: "RGB"}
+_BLOTCHES = 4
+
+
+class Images:
+    origin: str | None
+    fingerprint: str
+    class_names: list[str]
+    labels: np.ndarray
+    splits: dict[str, np.ndarray]
+
+    def __init__(self, input_shape: Sequence[int]) -> None:
+        channels, height, width = input_shape
+        self.input_shape = input_shape
+        # About the usual 256 for 224.
+        self.stored_shape = (height + height // 16 * 2, width + width // 16 * 2, channels)
+
+    def decoded(self, index: int) -> np.ndarray:
+        """uint8, of `stored_shape`."""
+        raise NotImplementedError
+
+
+class SyntheticImages(Images):
+    """Each class is a pattern of blotches, under noise."""
+
+    def __init__(self, input_shape: Sequence[int], classes: int, batch_size: int, steps: int) -> None:
+        super().__init__(input_shape)
+        ends = np.cumsum([0, steps, 1, 1]) * batch_size
+        self.origin, self.fingerprint, self.class_names = None, f"synthetic-{ends[-1]}", list(map(str, range(classes)))
+        self.labels = np.arange(ends[-1]) % classes
+        self.splits = {name: np.arange(*ends[k : k + 2]) for k, name in enumerate(STANDARD_SPLITS)}
+
+    def decoded(self, index: int) -> np.ndarray:
+        height, width, channels = self.stored_shape
+        pattern = np.random.default_rng([0, self.labels[index]]).integers(
+            0, 128, (_BLOTCHES, _BLOTCHES, channels), np.uint8
+        )
+        noise = np.random.default_rng([1, index]).integers(0, 128, self.stored_shape, np.uint8)
+        return pattern[np.arange(height) * _BLOTCHES // height][:, np.arange(width) * _BLOTCHES // width] + noise
+
+
+class ImageFolder(Images):
+    """FOLDER/SPLIT/CLASS/image, or FOLDER/CLASS/image with a seeded split."""
+
+    def __init__(self, folder: Path, input_shape: Sequence[int]) -> None:
+        super().__init__(input_shape)
+        if not folder.is_dir():
+            raise InputError(
+                f"{folder} is not a folder; give one with a folder of images for each class, or synthetic."
+            )
+        if input_shape[0] not in _MODES:
+            raise InputError(f"The plan takes {input_shape[0]} channels, but images give 1 or 3.")
+        roots = _split_folders(folder)
+        found = [
+            (split, of_class.name, file)
+            for split, root in (roots or {"": folder}).items()
+            for of_class in _folders_in(root)
+            for file in _images_under(of_class)
+        ]
+        if not found:
+            raise InputError(f"{folder} has no images as CLASS/image.jpg or train/CLASS/image.jpg.")
+        splits, names, self._files = zip(*found, strict=True)
+        class_names, self.labels = np.unique(names, return_inverse=True)
+        self.class_names, self.origin = class_names.tolist(), str(folder.resolve())
+        self.splits = {name: np.flatnonzero(np.array(splits) == name) for name in STANDARD_SPLITS}
+        self.splits = self.splits if roots else random_splits(None, len(found))
+        listing = (b"%s\0%d" % (os.fsencode(os.path.relpath(file, folder)), _size_of(file)) for file in self._files)
+        self.fingerprint = xxhash.xxh3_128_hexdigest(b"\0".join(listing))
+
+    def decoded(self, index: int) -> np.ndarray:
+        height, width, channels = self.stored_shape
+        try:
+            with Image.open(self._files[index]) as file:
+                file.draft(None, (max(height, width),) * 2)
+                image = _in_eight_bits(ImageOps.exif_transpose(file)).convert(_MODES[channels])
+        except Exception as error:  # Each of Pillow's decoders has errors of its own.
+            raise _broken(self._files[index], first_line(error)) from error
+        return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)).reshape(self.stored_shape)
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip 16 bits, not scale them."""
+    if image.mode.startswith("I"):
+        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    return image.convert("RGBA") if image.mode == "P" else image
+
+
+def _broken(file: str, cause: str) -> InputError:
+    return InputError(f"The image {shown(file, 1000)} is broken ({cause}); repair or remove it.")
+
+
+def _size_of(file: str) -> int:
+    if not (size := Path(file).stat().st_size):
+        raise _broken(file, "it is empty")
+    return size
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and _is_shown(path.name))
+
+
+def _split_folders(folder: Path) -> dict[str, Path]:
+    roots: dict[str, Path] = {}
+    for path in _folders_in(folder):
+        # A class may be called train, but then it holds no folders.
+        if split_name(path.name) in STANDARD_SPLITS and _folders_in(path):
+            other = roots.setdefault(split_name(path.name), path)
+            if other != path:
+                raise InputError(f"{other} and {path} are the same split; keep one.")
+    return roots if "train" in roots else {}
+
+
+def _images_under(folder: Path) -> Iterator[str]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if _is_shown(entry.name):
+            if entry.is_dir():
+                yield from _images_under(Path(entry.path))
+            elif Path(entry.name).suffix.lower() in _SUFFIXES:
+                yield entry.path

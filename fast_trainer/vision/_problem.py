@@ -1,0 +1,169 @@
+"""Learning the classes of images under a plan."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fast_trainer.cache._names import check_strategy
+from fast_trainer.core._errors import InputError, TrainingError, shown
+from fast_trainer.core._files import PathLike
+from fast_trainer.core._registry import absolute_name
+from fast_trainer.distributed._environment import names_a_job
+from fast_trainer.distributed._job import Job, current_job, has_process_group
+from fast_trainer.training._learner import Trainee
+from fast_trainer.training._loop import Validation, check_callbacks
+from fast_trainer.training._ranks import check_gpus, check_same_options
+from fast_trainer.training._run import Run, RunOrder
+from fast_trainer.training._run_folder import IMAGES, RunRecord, TrialFolder, versions
+from fast_trainer.vision._config import SYNTHETIC, CnnConfig
+from fast_trainer.vision._executor import Executor
+from fast_trainer.vision._idle import BackgroundJob
+from fast_trainer.vision._image_loader import ImageLoader, cached_images
+from fast_trainer.vision._images import ImageFolder, Images, SyntheticImages
+from fast_trainer.vision._placement import BySamples
+from fast_trainer.vision._plan_files import open_plan
+from fast_trainer.vision._registry import BACKGROUND_JOBS
+from fast_trainer.vision._tracing import trace_layers
+
+
+def train(
+    plan: PathLike,
+    data: PathLike,
+    config: CnnConfig | None = None,
+    out: PathLike | None = None,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    callbacks: Sequence[Any] = (),
+) -> dict[str, Any]:
+    """Does what `cnn train` does, and returns the summary. Every rank calls the callbacks' `on_idle(seconds)`."""
+    if not isinstance(config, CnnConfig | None):
+        raise InputError("train takes a plan's path, the data and a CnnConfig, in that order.")
+    check_callbacks(callbacks, "on_idle")
+    new_problem = partial(_ImageProblem, Path(plan), data, config or CnnConfig(), callbacks)
+    return Run(
+        RunOrder(new_problem=new_problem, out=out, resume=resume, overwrite=overwrite, callbacks=callbacks)
+    ).fit()
+
+
+class _ImageProblem:
+    def __init__(self, plan_path: Path, data: PathLike, config: CnnConfig, callbacks: Sequence[Any]) -> None:
+        self._plan = plan = open_plan(plan_path)
+        if config.nproc not in (None, plan.num_ranks) and not (has_process_group() or names_a_job()):
+            raise InputError(f"--nproc is {config.nproc}, but {plan_path} is for {plan.num_ranks} ranks.")
+        named = {name: absolute_name(value) for name in ("background", "cache") if (value := getattr(config, name))}
+        changes: dict[str, Any] = {"nproc": plan.num_ranks, **named}
+        self.config, self.metric = dataclasses.replace(config, **changes), config.select_by or "accuracy"
+        self._images: Images = (
+            SyntheticImages(plan.input_shape, plan.classes, plan.batch_size, config.synthetic_steps)
+            if os.fspath(data) == SYNTHETIC
+            else ImageFolder(Path(data), plan.input_shape)
+        )
+        self._listeners = [callback.on_idle for callback in callbacks if hasattr(callback, "on_idle")]
+        self._background: BackgroundJob | None = None
+        self._check_data()
+
+    def record(self) -> RunRecord:
+        plan, images = self._plan, self._images
+        kept = {"input_shape": list(plan.input_shape), "classes": plan.classes, "batch_size": plan.batch_size}
+        return RunRecord(
+            dataset=images.origin,
+            fingerprint=images.fingerprint,
+            model=plan.model,
+            in_channels=plan.input_shape[0],
+            task=IMAGES,
+            class_names=images.class_names,
+            plan={"model": plan.model, **kept},
+            versions=versions(),
+        )
+
+    def check_launch(self) -> None:
+        check_gpus(self._plan.num_ranks, self.config.device)
+        with torch.random.fork_rng([]):
+            self._plan.placements(trace_layers(self._plan.new_model(), self._plan.input_shape))
+
+    def check_ranks(self, job: Job) -> None:
+        if job.size != self._plan.num_ranks:
+            raise InputError(f"The plan is for {self._plan.num_ranks} ranks, but the job has {job.size}.")
+        check_same_options(job, self.config)
+        job.agree({"their images": self._images.fingerprint}, "give all of them copies of one folder")
+
+    def build(self, model: nn.Module | None) -> Trainee:
+        return Trainee(self._plan.new_model())
+
+    def prepare(self, learner: Trainee, device: torch.device) -> None:
+        layers = trace_layers(learner.model, self._plan.input_shape)
+        placements = self._plan.placements(layers)
+        facts = {
+            f"the layer {layer.name}": (layer.shape, where) for layer, where in zip(layers, placements, strict=True)
+        }
+        current_job().agree(facts, "give all of them the same plan")
+        assert isinstance(placements[0], BySamples)
+        self._first_shares = placements[0]
+        if self.config.background is not None and self._background is None:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                self._background = BackgroundJob(BACKGROUND_JOBS.get(self.config.background)())
+            self._listeners.append(self._background.on_idle)
+
+    def training(self, learner: Trainee, seed: int, device: torch.device) -> tuple[ImageLoader, Validation]:
+        source = ImageLoader(self._images, "train", self._first_shares, current_job().rank, seed, self.config, device)
+        return source, partial(self._scores, learner, "valid", device)
+
+    def reducer(self, learner: Trainee, job: Job) -> Executor:
+        return Executor(learner, self._plan, job, self._listeners)
+
+    def test(self, learner: Trainee, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
+        return self._scores(learner, "test", device, lambda: None)
+
+    @torch.no_grad()
+    def _scores(
+        self, learner: Trainee, split: str, device: torch.device, after_batch: Callable[[], None]
+    ) -> dict[str, Any]:
+        """Every rank runs the whole model on an even share."""
+        job, loss, hits = current_job(), 0.0, 0
+        if not (count := len(self._images.splits[split])):
+            return {"count": 0}
+        shares = BySamples.even(max(self._plan.batch_size, job.size), job.size, job.size)
+        model, dtype = learner.eval().model, next(learner.parameters()).dtype
+        with closing(ImageLoader(self._images, split, shares, job.rank, 0, self.config, device)._batches(0)) as batches:
+            for batch in batches:
+                if batch.batch_size:
+                    # squeeze() in a model also takes the axis of a single sample.
+                    x = batch.x.to(dtype)
+                    scores = model(x if len(x) > 1 else torch.cat([x, x]))[: len(x)]
+                    loss += F.cross_entropy(scores, batch.y, reduction="sum").item()
+                    hits += int((scores.argmax(1) == batch.y).sum())
+                after_batch()
+        loss, accuracy = (sum(column) / count for column in zip(*job.gather((loss, hits)), strict=True))
+        if not math.isfinite(loss):
+            raise TrainingError("The evaluation loss is not finite; lower --lr.")
+        return {"count": count, "loss": loss, "accuracy": accuracy, "micro_f1": accuracy}
+
+    def _check_data(self) -> None:
+        """Before an earlier run is overwritten."""
+        images, config = self._images, self.config
+        if len(images.class_names) > self._plan.classes:
+            raise InputError(
+                f"{images.origin} has {len(images.class_names)} classes, but the plan has only {self._plan.classes}."
+            )
+        if len(images.class_names) == 1:
+            raise InputError(
+                f"Every image is of the class {shown(images.class_names[0])}, so there is nothing to learn."
+            )
+        if len(images.splits["train"]) == 0:
+            raise InputError(f"{images.origin} has no training images.")
+        if len(images.splits["valid"]) == 0 and (config.patience or config.plateau_patience):
+            raise InputError("patience and plateau_patience need images in the split valid.")
+        check_strategy(config.cache)
+        cached_images(images, config, self._plan.batch_size)
+        if config.background is not None:
+            BACKGROUND_JOBS.get(config.background)

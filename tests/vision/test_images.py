@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fast_trainer as ft
+from fast_trainer.vision._image_loader import ImageLoader
+from fast_trainer.vision._images import ImageFolder, SyntheticImages
+from fast_trainer.vision._placement import BySamples
+from tests.vision.cnn_helpers import write_images, write_plan
+
+CPU = torch.device("cpu")
+
+
+def loader_of(images, counts, rank=0, split="train", **options):
+    return ImageLoader(images, split, BySamples(counts), rank, 0, ft.vision.CnnConfig(**options), CPU)
+
+
+def test_an_uneven_split_gives_equal_steps_and_each_sample_once_in_a_new_order():
+    images = SyntheticImages((1, 2, 2), 10, 16, 100)
+    small, large = (list(loader_of(images, (2, 14), rank)._batches(0)) for rank in range(2))
+    assert [(len(own), sum(batch.batch_size for batch in own)) for own in (small, large)] == [(100, 200), (100, 1400)]
+    samples = torch.cat([batch.sample for batch in small + large])
+    assert sorted(samples.tolist()) == list(range(1600))
+    assert torch.equal(torch.cat([batch.y for batch in small + large]), samples % 10)
+    assert not torch.equal(next(loader_of(images, (2, 14))._batches(1)).sample, small[0].sample)
+
+
+def test_neither_the_plan_nor_the_cache_changes_an_image_but_the_epoch_does():
+    images = SyntheticImages((3, 16, 16), 4, 6, 3)
+
+    def seen(counts, epoch=0, **options):
+        batches = [b for rank in range(len(counts)) for b in loader_of(images, counts, rank, **options)._batches(epoch)]
+        return torch.cat([b.x for b in batches])[torch.cat([b.sample for b in batches]).argsort()]
+
+    expected = seen((6,), cache="none")
+    assert torch.equal(expected, seen((1, 0, 3), cache_size=0.5)) and torch.equal(expected, seen((5, 2), prefetch=0))
+    assert not torch.equal(expected, seen((6,), epoch=1))
+    assert torch.equal(seen((6,), crop=False, flip=False), seen((6,), epoch=1, crop=False, flip=False))
+
+
+@pytest.mark.parametrize(("options", "cached"), [({}, 20), ({"cache_size": 0.25}, 5), ({"cache": "none"}, 0)])
+def test_the_cache_holds_its_share_of_the_images(options, cached):
+    loader = loader_of(SyntheticImages((1, 4, 4), 2, 4, 5), (4,), **options)
+    list(loader._batches(0))
+    traffic = loader._take_traffic()
+    assert (traffic["cached_rows"], traffic["remote_rows"]) == (cached, 20 - cached)
+
+
+def test_every_kind_of_file_gives_its_grey_level_normalised(tmp_path):
+    (tmp_path / "train" / "a").mkdir(parents=True)
+    (folder := tmp_path / "Val" / "b é").mkdir(parents=True)
+    grey = Image.new("L", (9, 30), 128)
+    for name, mode in (("1.png", "P"), ("2.PNG", "RGBA"), ("3.jpeg", "CMYK"), ("4.bmp", "L")):
+        grey.convert(mode).save(folder / name)
+    Image.fromarray(np.full((5, 5), 128 * 257, np.uint16)).save(folder / "5.png")
+    for junk in ("._1.png", "Thumbs.db"):
+        (folder / junk).write_text("junk")
+    (batch,) = loader_of(ImageFolder(tmp_path, (3, 4, 4)), (8,), split="valid")._batches(0)
+    expected = (128 / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    torch.testing.assert_close(batch.x, expected.view(3, 1, 1).expand(5, 3, 4, 4), atol=0.04, rtol=0)
+
+
+def test_a_folder_without_splits_gets_the_seeded_one(tmp_path):
+    images = ImageFolder(write_images(tmp_path, {"train": 5, "truck": 5}), (1, 4, 4))
+    assert images.class_names == ["train", "truck"] and list(map(len, images.splits.values())) == [6, 2, 2]
+
+
+@pytest.mark.parametrize("length", [0, 9, 100])
+def test_a_broken_image_is_named(cli, tmp_path, length):
+    broken = write_images(tmp_path / "data", {"train/a": 3, "train/b": 3}) / "train" / "b" / "1.png"
+    broken.write_bytes(broken.read_bytes()[:length])
+    plan = write_plan(tmp_path / "plan.json", "small-cnn", [3, 8, 8], 2, lambda name: [2])
+    message = cli.refuses(
+        "cnn", "train", plan, "--data", tmp_path / "data", "--out", tmp_path / "run", "--cache", "none"
+    )
+    assert f"{broken}' is broken" in message
