@@ -13,6 +13,7 @@ from tests.helpers import read_metrics, shared_data
 from tests.vision.cnn_helpers import write_plan
 
 ONE_STEP = ft.vision.CnnConfig(epochs=1, synthetic_steps=1, progress=False, device="cpu")
+TRANSFER_PARTNER = {"does not send": 6, "does not receive": 5}
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +118,7 @@ def test_a_deeppool_plan_that_does_not_add_up_is_refused(cli, tmp_path, ranks, n
         plan[rank]["layers"][number].update(change)
     (tmp_path / "plan.json").write_text(json.dumps(plan))
     refusal = refusal_of(cli, tmp_path / "plan.json")
-    assert message in refusal and f"layer {5 if 'receive' in message else number}" in refusal
+    assert message in refusal and f"layer {TRANSFER_PARTNER.get(message, number)}" in refusal
 
 
 def test_counts_that_change_without_transfers_are_refused(cli, tmp_path):
