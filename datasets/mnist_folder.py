@@ -6,6 +6,7 @@ python datasets/mnist_folder.py t10k-images-idx3-ubyte.gz t10k-labels-idx1-ubyte
 import argparse
 import gzip
 import math
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,10 @@ from PIL import Image
 
 def read_idx(path: Path, axes: int) -> np.ndarray:
     content = path.read_bytes()
-    content = gzip.decompress(content) if path.suffix == ".gz" else content
+    try:
+        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
     shape = [int.from_bytes(content[4 * axis : 4 * axis + 4]) for axis in range(1, axes + 1)]
     if content[:4] != bytes([0, 0, 8, axes]) or len(content) != 4 + 4 * axes + math.prod(shape):
         raise ValueError(f"{path} is not a whole IDX file of bytes with {axes} axes")
@@ -39,5 +43,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     try:
         write_folder(read_idx(arguments.images, 3), read_idx(arguments.labels, 1), arguments.out)
-    except (OSError, EOFError, ValueError) as error:
+    except (OSError, ValueError) as error:
         parser.error(str(error))

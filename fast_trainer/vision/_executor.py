@@ -1,5 +1,6 @@
 """One rank's part in a training step under a plan."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -136,12 +137,18 @@ class Executor(GradientReducer):
             split = distribute(layer.module, self._new_grid(placement.ranks, placement.tiles))
             assert isinstance(split, SplitLayer)
             self._holdings.lend(layer.module, split)
-            return lambda x: self._chain.reach(split.train(self._learner.training)(x))
+            return partial(self._tiled, layer, split)
         if isinstance(layer.module, _BatchNorm):
             return partial(
                 self._normalised, layer.module, self._job.group(placement.ranks) if placement.ranks[1:] else None
             )
         return partial(_unless_empty, layer)
+
+    def _tiled(self, layer: Layer, split: SplitLayer, x: Tensor) -> Tensor:
+        assert layer.module is not None
+        # On a last batch of one value a channel, batch norm takes its running statistics, as it does by samples.
+        is_training = layer.module.training and self._count * math.prod(layer.shape[1:]) > 1
+        return self._chain.reach(split.train(is_training)(x))
 
     def _normalised(self, norm: _BatchNorm, group: Any, x: Tensor) -> Tensor:
         def add_up(values: Tensor) -> None:
@@ -162,7 +169,8 @@ def _unless_empty(layer: Layer, *inputs: Tensor) -> Tensor:
     """A short batch may leave a rank no samples, on which many operations fail."""
     if len(inputs[0]):
         return layer(*inputs)
-    return inputs[0].new_zeros((0, *layer.shape), dtype=layer.dtype).requires_grad_(layer.requires_grad)
+    # Not a leaf, since the next layer may work in place.
+    return inputs[0].new_zeros((0, *layer.shape), dtype=layer.dtype).requires_grad_(layer.requires_grad).clone()
 
 
 def _whole_rows(last: Placement, plan: Plan) -> BySamples:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fast_trainer.core._errors import InputError
+from fast_trainer.core._options import not_negative
 from fast_trainer.core._timeline import span
 
 _SHORTEST_GAP = 0.001
@@ -75,7 +76,7 @@ class BackgroundJob:
         self.steps, self._step = 0, step
         if seconds is None:
             seconds = min(self._timed_step(), self._timed_step())
-        self._lengths = deque([seconds], maxlen=_REMEMBERED_STEPS)
+        self._lengths = deque([not_negative("seconds", seconds)], maxlen=_REMEMBERED_STEPS)
 
     def on_idle(self, seconds: float) -> None:
         end = time.perf_counter() + seconds

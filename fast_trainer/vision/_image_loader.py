@@ -82,6 +82,11 @@ class _Decoder:
             yield Fetched(*batch, rows, rows[:0], ended("decode", started, "decode"))
 
 
+def check_decodable(images: Images, nodes: np.ndarray, num_threads: int) -> None:
+    for start in range(0, len(nodes), _DECODED_TOGETHER):
+        _Decoder(images, num_threads).rows_of(nodes[start : start + _DECODED_TOGETHER])
+
+
 def cached_images(images: Images, config: CnnConfig, batch_size: int) -> np.ndarray:
     """To a cache strategy, each image is a node with one loop, and the training images are the seeds."""
     count, examples = len(images.labels), images.splits["train"]

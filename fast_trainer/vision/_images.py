@@ -1,6 +1,7 @@
 """Labelled images, from a folder or generated. Each decodes to a row of bytes of one size."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -73,6 +74,10 @@ class ImageFolder(Images):
         ]
         if not found:
             raise InputError(f"{folder} has no images as CLASS/image.jpg or train/CLASS/image.jpg.")
+        trained = {name for split, name, _ in found if split == "train"}
+        for split, name, _ in found:
+            if trained and name not in trained:
+                raise InputError(f"The class {shown(name)} of {roots[split]} has no images in {roots['train']}.")
         splits, names, self._files = zip(*found, strict=True)
         class_names, self.labels = np.unique(names, return_inverse=True)
         self.class_names, self.origin = class_names.tolist(), str(folder.resolve())
@@ -125,7 +130,15 @@ def _split_folders(folder: Path) -> dict[str, Path]:
             other = roots.setdefault(split_name(path.name), path)
             if other != path:
                 raise InputError(f"{other} and {path} are the same split; keep one.")
-    return roots if "train" in roots else {}
+    if "train" in roots:
+        return roots
+    names = [path.name for path in _folders_in(folder)]
+    if names and all(set(map(split_name, re.findall("[a-z]+", name.lower()))) & {*STANDARD_SPLITS} for name in names):
+        raise InputError(
+            f"The folders {shown(names)} of {folder} are named like splits, not classes; "
+            "put the images at train/CLASS/image.jpg."
+        )
+    return {}
 
 
 def _images_under(folder: Path) -> Iterator[str]:

@@ -35,7 +35,8 @@ def _typical(run: Callable[[], Sequence[float]]) -> list[float]:
 def time_layers(layers: Sequence[Layer], samples: Sequence[int], device: torch.device) -> list[LayerTimes]:
     known: dict[Any, tuple[Sequence[float], Sequence[float], float]] = {}
     times = [LayerTimes(layers[0].name, layers[0].shape, [0.0] * len(samples), [0.0] * len(samples), 0.0)]
-    with progress_bar("timing", len(layers) - 1, "layer", unit_scale=False) as bar:
+    is_quiet = not current_job().is_leader
+    with progress_bar("timing", len(layers) - 1, "layer", unit_scale=False, disable=is_quiet) as bar:
         for layer in layers[1:]:
             inputs = tuple((source.shape, source.requires_grad) for source in layer.inputs)
             kind = (layer.name if layer.module is None else repr(layer.module), inputs, len(layer.parameters))

@@ -135,7 +135,7 @@ def plan_from(document: Any, path: Path) -> Plan:
 
 
 def _placement_of(entry: Entry, batch_size: int, num_ranks: int) -> Placement:
-    if ("samples" in entry) == ("tiles" in entry):
+    if ("samples" in entry) == ("tiles" in entry or "ranks" in entry):
         raise entry.error("it needs either samples, or else ranks and tiles")
     if "samples" in entry:
         return entry.get("samples", partial(checked_counts, batch_size=batch_size, num_ranks=num_ranks))

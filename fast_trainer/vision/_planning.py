@@ -1,8 +1,9 @@
 """From a model's name to a plan's file."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fast_trainer.core._errors import InputError, shown
+from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._machine import usable_cores
 from fast_trainer.core._options import whole
 from fast_trainer.distributed._job import current_job
@@ -24,7 +25,7 @@ from fast_trainer.vision._measuring import time_layers, time_link
 from fast_trainer.vision._placement import BySamples
 from fast_trainer.vision._plan import check_placements, check_scores, checked_counts, write_plan
 from fast_trainer.vision._profile import Link, Profile, read_profile
-from fast_trainer.vision._registry import STRATEGIES, build_model
+from fast_trainer.vision._registry import build_model, strategy_named
 from fast_trainer.vision._strategies import PlanContext, candidate_widths, data_parallel
 from fast_trainer.vision._tracing import trace_layers
 
@@ -33,11 +34,11 @@ _STATED_LINK_LATENCY = 1e-4
 
 def make_plan(model: str, config: PlanConfig, out: Path) -> dict[str, Any]:
     """Writes the plan, and returns it beside data parallelism. In a job, all ranks measure together."""
-    job, device, strategy = current_job(), usable_device(config.device), STRATEGIES.get(config.strategy)
+    job, device, strategy = current_job(), usable_device(config.device), strategy_named(config.strategy)
     threads = config.threads or (
         None if job.size > 1 else max(1, min(torch.get_num_threads(), usable_cores() // config.ranks))
     )
-    with torch_settings(threads, device):
+    with torch_settings(threads, device), _within_memory():
         layers = trace_layers(build_model(model, config.input_shape, config.classes).to(device), config.input_shape)
         check_scores(layers, config.classes)
         profile = _profile_of(layers, config, device)
@@ -69,19 +70,32 @@ def make_plan(model: str, config: PlanConfig, out: Path) -> dict[str, Any]:
     return {"layers": rows, "link": profile.link and dataclasses.asdict(profile.link), **predicted}
 
 
+@contextlib.contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # The CPU's allocator has no error class of its own.
+        if not (isinstance(error, torch.OutOfMemoryError) or "allocate memory" in first_line(error)):
+            raise
+        raise InputError(
+            "The model and a whole batch do not fit in one device's memory; lower --batch-size or --input-shape."
+        ) from error
+
+
 def _profile_of(layers: Sequence[Layer], config: PlanConfig, device: torch.device) -> Profile:
     job, size = current_job(), config.batch_size
+    samples = sorted({-(size // -width) for width in candidate_widths(config.ranks, size)})
     if config.profile is not None:
-        profile = job.lead(partial(read_profile, Path(config.profile), layers, size))
+        profile = job.lead(partial(read_profile, Path(config.profile), layers, samples))
     else:
-        samples = sorted({-(size // -width) for width in candidate_widths(config.ranks, size)})
         link = _measured_link(config, device) if config.bandwidth is None and config.ranks > 1 else None
         profile = job.gather(Profile(samples, link, time_layers(layers, samples, device)))[0]
     if config.bandwidth is not None:
         latency = _STATED_LINK_LATENCY if profile.link is None else profile.link.latency
         return dataclasses.replace(profile, link=Link(config.bandwidth * 1e9 / 8, latency))
     if profile.link is None and config.ranks > 1:
-        raise InputError(f"{config.profile} was made for one rank, so it has no link; pass --bandwidth.")
+        raise InputError(f"{config.profile} has no link; pass --bandwidth.")
     return profile
 
 

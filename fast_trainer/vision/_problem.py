@@ -27,11 +27,11 @@ from fast_trainer.training._run_folder import IMAGES, RunRecord, TrialFolder, ve
 from fast_trainer.vision._config import SYNTHETIC, CnnConfig
 from fast_trainer.vision._executor import Executor
 from fast_trainer.vision._idle import BackgroundJob
-from fast_trainer.vision._image_loader import ImageLoader, cached_images
+from fast_trainer.vision._image_loader import ImageLoader, cached_images, check_decodable
 from fast_trainer.vision._images import ImageFolder, Images, SyntheticImages
 from fast_trainer.vision._placement import BySamples
 from fast_trainer.vision._plan_files import open_plan
-from fast_trainer.vision._registry import BACKGROUND_JOBS
+from fast_trainer.vision._registry import background_named
 from fast_trainer.vision._tracing import trace_layers
 
 
@@ -96,6 +96,8 @@ class _ImageProblem:
             raise InputError(f"The plan is for {self._plan.num_ranks} ranks, but the job has {job.size}.")
         check_same_options(job, self.config)
         job.agree({"their images": self._images.fingerprint}, "give all of them copies of one folder")
+        # Else a broken one would show only after the last epoch, and with it repaired the run cannot be resumed.
+        check_decodable(self._images, self._images.splits["test"][job.rank :: job.size], self.config.decode_threads)
 
     def build(self, model: nn.Module | None) -> Trainee:
         return Trainee(self._plan.new_model())
@@ -111,7 +113,7 @@ class _ImageProblem:
         self._first_shares = placements[0]
         if self.config.background is not None and self._background is None:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                self._background = BackgroundJob(BACKGROUND_JOBS.get(self.config.background)())
+                self._background = BackgroundJob(background_named(self.config.background)())
             self._listeners.append(self._background.on_idle)
 
     def training(self, learner: Trainee, seed: int, device: torch.device) -> tuple[ImageLoader, Validation]:
@@ -166,4 +168,4 @@ class _ImageProblem:
         check_strategy(config.cache)
         cached_images(images, config, self._plan.batch_size)
         if config.background is not None:
-            BACKGROUND_JOBS.get(config.background)
+            background_named(config.background)

@@ -53,13 +53,17 @@ class Profile:
         write_json(path, {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
 
 
-def read_profile(path: Path, layers: Sequence[Layer], batch_size: int) -> Profile:
+def read_profile(path: Path, layers: Sequence[Layer], needed: Sequence[int]) -> Profile:
+    """Below its smallest count, every layer would seem to scale perfectly, so it must span the needed ones."""
     document = Entry(read_json(path), str(path))
     check_version(path, document.content.get("format_version"), FORMAT_VERSION)
     samples, link = document.get("samples", list_of(whole(1))), None
-    if list(samples) != sorted(set(samples)) or max(samples, default=0) < batch_size:
+    if list(samples) != sorted(set(samples)) or not (
+        samples and samples[0] <= min(needed) <= max(needed) <= samples[-1]
+    ):
         raise document.error(
-            f"samples is {shown(list(samples))}, but must ascend to at least the batch size {batch_size}"
+            f"samples is {shown(list(samples))}, but must ascend from {min(needed)} or fewer to {max(needed)} or more; "
+            "make a profile with these --ranks and --batch-size"
         )
     if "link" in document:
         entry = Entry(document.content["link"], f"{path}, link")

@@ -1,7 +1,7 @@
 """CNNs, planning strategies and background jobs by name."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fast_trainer.core._errors import InputError, first_line
@@ -22,7 +22,7 @@ STRATEGIES: Registry[Any] = Registry(
         "data-parallel": "fast_trainer.vision._strategies:data_parallel",
     },
 )
-BACKGROUND_JOBS: Registry[Any] = Registry("background job", {})
+_BACKGROUND_JOBS: Registry[Any] = Registry("background job", {})
 
 image_shape = each_of(3, whole(1, 1 << 16), "channels, height and width, such as 3,32,32")
 class_count = whole(2, 1 << 24)
@@ -35,16 +35,39 @@ def build_model(name: str, input_shape: Sequence[int], num_classes: int) -> "tor
     shape, classes = image_shape("input_shape", input_shape), class_count("num_classes", num_classes)
     known = {"input_shape": shape, "in_channels": shape[0]} | dict.fromkeys(("num_classes", "classes"), classes)
     factory = CNNS.get(name)
-    signature = inspect.signature(factory)
-    options = {key: value for key, value in known.items() if key in signature.parameters}
     try:
+        signature = inspect.signature(factory)
+        options = {key: value for key, value in known.items() if key in signature.parameters}
         signature.bind(**options)
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise InputError(f"The model {name} may require only {', '.join(known)}: {first_line(error)}.") from None
     model = factory(**options)
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"The model {name} gave {type(model).__name__}, but must give a torch.nn.Module.")
     if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        with torch.no_grad():
-            model.eval()(torch.zeros(2, *shape))
-    return model.train()
+        model.eval()
+        try:
+            with torch.no_grad():
+                model(torch.zeros(2, *shape))
+        except Exception as error:
+            raise InputError(
+                f"The model {name} fails on images of shape {list(shape)}: {first_line(error)}."
+            ) from error
+    model.train()
+    return model
+
+
+def strategy_named(name: str) -> Callable[[Any], Any]:
+    return _taking(STRATEGIES.get(name), 1, f"The strategy {name} must take one argument, the context")
+
+
+def background_named(name: str) -> Callable[[], Any]:
+    return _taking(_BACKGROUND_JOBS.get(name), 0, f"The background job {name} must take no arguments, and give a step")
+
+
+def _taking(function: Any, count: int, demand: str) -> Any:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{demand} ({first_line(error)}).") from None
+    return function

@@ -1,4 +1,4 @@
-"""From a module to its layers, with torch.fx and one run on two samples."""
+"""From a module to its layers, with torch.fx and a run on two samples."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,24 +6,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fast_trainer.core._errors import InputError, first_line
 from fast_trainer.vision._layers import INPUT, Layer, evaluated, operation_of
 
 _SAMPLES = 2
-_SAMPLE_WISE = (nn.Conv2d, nn.Linear, nn.BatchNorm2d, nn.MaxPool2d, nn.ReLU)
+_SAMPLE_WISE = (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.ReLU)
 
 
 def trace_layers(model: nn.Module, input_shape: Sequence[int]) -> list[Layer]:
     """The input comes first, and the scores last. They are the layers of training, whatever the model's mode."""
     was_training, like = model.training, next(model.parameters(), torch.zeros(()))
     with torch.random.fork_rng([like.device] if like.is_cuda else []), torch.enable_grad():
+        # Models that override train() often return nothing from it.
+        model.train()
         try:
-            graph = fx.Tracer().trace(model.train())
+            graph = fx.Tracer().trace(model)
         except Exception as error:
             raise InputError(f"torch.fx cannot trace the model: {first_line(error)}.") from error
+        model.eval()
         try:
-            return _Probe(model.eval(), graph).layers(torch.randn(_SAMPLES, *input_shape).to(like))
+            return _Probe(model, graph).layers(torch.randn(_SAMPLES, *input_shape).to(like))
         finally:
             model.train(was_training)
 
@@ -34,6 +38,10 @@ def _reads_only_shape(node: fx.Node) -> bool:
     return node.target is getattr and node.args[1] in ("shape", "ndim", "dtype", "device")
 
 
+def _is_spare(node: fx.Node) -> bool:
+    return node.op == "placeholder" and str(node.target).startswith("*") and not node.users
+
+
 class _Probe:
     def __init__(self, model: nn.Module, graph: fx.Graph) -> None:
         self._model, self._places = model, {node: place for place, node in enumerate(graph.nodes)}
@@ -42,10 +50,10 @@ class _Probe:
         self._names = Counter([INPUT])
 
     def layers(self, x: Tensor) -> list[Layer]:
-        first, *middle, last = self._places
+        first, *middle, last = (node for node in self._places if not _is_spare(node))
         if first.op != "placeholder" or any(node.op == "placeholder" and not node.args for node in middle):
             raise InputError("The model's forward must take the images, and require nothing else.")
-        self._keep(first, x, INPUT, [first], [], [])
+        self._values[first], self._layers[first] = x, self._new_layer(x, INPUT, [first], [], [])
         for node in middle:
             if node.op == "placeholder":
                 self._values[node] = node.args[0]
@@ -61,7 +69,10 @@ class _Probe:
 
     def _visit(self, node: fx.Node) -> None:
         name, (nodes, inputs, measured) = self._name_of(node), self._reach(node)
-        is_trusted = nodes == [node] and node.op == "call_module" and self._is_sample_wise(node)
+        module = self._model.get_submodule(str(node.target)) if node.op == "call_module" else None
+        is_trusted = nodes == [node] and (type(module) in _SAMPLE_WISE or isinstance(module, _BatchNorm))
+        if inputs and isinstance(module, _BatchNorm) and not is_trusted:
+            raise InputError(f"The batch norm {name} needs an input with a row for each sample; reshape it so.")
         copies = [] if is_trusted else [self._values[layer.nodes[-1]].detach().clone() for layer in inputs]
         versions = {other: self._values[other]._version for other in self._layers}
         try:
@@ -70,16 +81,13 @@ class _Probe:
             shapes = " and ".join(str(list(layer.shape)) for layer in inputs)
             raise InputError(f"The layer {name} fails on samples of shape {shapes}: {first_line(error)}.") from error
         if inputs and isinstance(out, Tensor) and out.shape[:1] == (_SAMPLES,):
-            self._names[name] += 1
-            name += f"#{self._names[name]}" if self._names[name] > 1 else ""
-            layer = self._keep(node, out, name, nodes, inputs, measured)
-            if copies and _mixes_samples(layer, copies):
-                raise InputError(f"The layer {name} mixes the samples of a batch, which only batch norm may do.")
+            numbered = f"{name}#{self._names[name] + 1}" if self._names[name] else name
+            layer = self._new_layer(out, numbered, nodes, inputs, measured)
+            if is_trusted or _maps_samples(layer, copies):
+                self._names[name] += 1
+                self._layers[node], name = layer, numbered
         for changed in (other for other, version in versions.items() if self._values[other]._version != version):
             self._follow_change(changed, node, name)
-
-    def _is_sample_wise(self, node: fx.Node) -> bool:
-        return type(self._model.get_submodule(str(node.target))) in _SAMPLE_WISE
 
     def _follow_change(self, changed: fx.Node, by: fx.Node, name: str) -> None:
         """Ranks have copies of a tensor, so later readers must take it from the layer that changed it."""
@@ -94,11 +102,10 @@ class _Probe:
                 )
             reader.replace_input_with(changed, by)
 
-    def _keep(
-        self, node: fx.Node, out: Tensor, name: str, nodes: list[fx.Node], inputs: list[Layer], measured: list[Layer]
+    def _new_layer(
+        self, out: Tensor, name: str, nodes: list[fx.Node], inputs: list[Layer], measured: list[Layer]
     ) -> Layer:
-        self._values[node] = out
-        self._layers[node] = Layer(
+        return Layer(
             name=name,
             inputs=inputs,
             shape=tuple(out.shape[1:]),
@@ -108,7 +115,6 @@ class _Probe:
             nodes=nodes,
             measured=measured,
         )
-        return self._layers[node]
 
     def _reach(self, node: fx.Node) -> tuple[list[fx.Node], list[Layer], list[Layer]]:
         """The nodes back to the nearest layers, the layers that they read, and those of which they read the shape."""
@@ -132,13 +138,36 @@ class _Probe:
 
 
 @torch.no_grad()
-def _mixes_samples(layer: Layer, inputs: list[Tensor]) -> bool:
+def _maps_samples(layer: Layer, inputs: list[Tensor]) -> bool:
+    """False if the first axis has two rows by chance, as in a stack of two. Refuses what ranks would get wrong."""
     others = [
         torch.cat([x[:1], (3 * torch.randn(x[1:].shape) + 1).to(x)]) if x.is_floating_point() else x.clone()
         for x in inputs
     ]
-    firsts = []
-    for given in (inputs, others):
-        with torch.random.fork_rng([inputs[0].device] if inputs[0].is_cuda else []):
-            firsts.append(layer(*given)[0].double())
-    return not torch.allclose(firsts[0], firsts[1], rtol=1e-4, atol=1e-6, equal_nan=True)
+    try:
+        more, is_random = _replayed(layer, [torch.cat([x, x[:1]]) for x in inputs])
+    except Exception as error:
+        raise InputError(
+            f"The layer {layer.name} must take any number of samples, but fails on three: {first_line(error)}."
+        ) from error
+    if more.shape != (_SAMPLES + 1, *layer.shape):
+        return False
+    first, beside_others = (_replayed(layer, given)[0][0] for given in (inputs, others))
+    if not torch.allclose(first, beside_others, rtol=1e-4, atol=1e-6, equal_nan=True):
+        raise InputError(f"The layer {layer.name} mixes the samples of a batch, which only batch norm may do.")
+    # Loosely, since another batch size may take another kernel.
+    if layer.measured and not is_random and (first - more[0]).norm() > 0.01 * first.norm():
+        raise InputError(f"The layer {layer.name} computes with the number of samples, which differs between ranks.")
+    return True
+
+
+def _replayed(layer: Layer, inputs: list[Tensor]) -> tuple[Tensor, bool]:
+    """The output, with the same random numbers at each call, and whether it drew any."""
+    gpus = [inputs[0].device] if inputs[0].is_cuda else []
+
+    def state() -> Tensor:
+        return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
+
+    with torch.random.fork_rng(gpus):
+        before, out = state(), layer(*inputs)
+        return out.to(torch.promote_types(out.dtype, torch.float64)), not state().equal(before)

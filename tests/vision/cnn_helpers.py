@@ -36,6 +36,25 @@ class Knotty(nn.Module):
         return self.out(self.flat_norm(self.hidden(x.view(count, -1))).tanh())
 
 
+class Quirky(nn.Module):
+    """A stack of two, batch norm without running statistics, spare arguments, and a train() that returns nothing."""
+
+    def __init__(self, in_channels, num_classes):
+        super().__init__()
+        self.conv, self.norm = (
+            nn.Conv2d(in_channels, num_classes, 3),
+            nn.BatchNorm1d(num_classes, track_running_stats=False),
+        )
+
+    def train(self, mode=True):
+        super().train(mode)
+
+    def forward(self, x, *more, **options):
+        x = self.norm(self.conv(x).flatten(2))
+        return torch.stack([x.tanh(), x.relu()]).sum(0).mean(2)
+
+
+QUIRKY = "tests.vision.cnn_helpers:Quirky"
 KNOTTY = "tests.vision.cnn_helpers:Knotty"
 
 

@@ -14,7 +14,7 @@ from fast_trainer.training._learner import Trainee
 from fast_trainer.vision._executor import Executor
 from fast_trainer.vision._placement import BySamples, ByTiles
 from fast_trainer.vision._plan import Plan
-from tests.vision.cnn_helpers import KNOTTY
+from tests.vision.cnn_helpers import KNOTTY, QUIRKY
 
 SHAPE, CLASSES, BATCH = (2, 9, 8), 5, 7
 EXACT = {"rtol": 1e-10, "atol": 1e-10}
@@ -120,6 +120,27 @@ def test_random_plans_with_branches_and_tiles(on_ranks, size, name, seeds):
         on_ranks(size, compare_random_plan, name, 10 * size + seed)
 
 
+def test_a_model_with_quirks(on_ranks):
+    on_ranks(2, compare_stretches, QUIRKY, [(2, 5), (6, 1)])
+
+
+def loss_of_one_sample(name, tiled):
+    def place(layers):
+        return [tiled.get(layer.name, BySamples((2, 5))) for layer in layers]
+
+    _, executor = new_executor(name, place)
+    x, y = torch.randn(1, *SHAPE, dtype=torch.float64), torch.zeros(1, dtype=torch.int64)
+    return executor.backward(*executor.forward(own_batch(executor, x, y)))[0].item()
+
+
+def test_tiles_take_a_last_batch_of_one_sample(on_ranks):
+    expected = on_ranks(2, loss_of_one_sample, KNOTTY, {})
+    for ranks in ((0, 1), (1, 0)):
+        tiled = {"flat_norm": ByTiles(ranks, (1, 2)), "relu_": ByTiles(ranks, (2, 1, 1, 1))}
+        assert on_ranks(2, loss_of_one_sample, KNOTTY, tiled) == pytest.approx(expected, rel=1e-10)
+        on_ranks(2, loss_of_one_sample, "small-cnn", {"classifier.1": ByTiles(ranks, (2, 1))})
+
+
 def gaps_heard():
     """Rank 0 sleeps in a layer that it holds alone."""
     heard = []
@@ -155,3 +176,5 @@ def test_a_background_job_takes_only_steps_that_fit(monkeypatch):
     started = clock[0]
     job.on_idle(3.5)
     assert job.steps == 3 and clock[0] - started <= 3.5
+    with pytest.raises(ft.InputError, match="seconds"):
+        ft.vision.BackgroundJob(print, seconds=-1)

@@ -75,3 +75,24 @@ def test_a_broken_image_is_named(cli, tmp_path, length):
         "cnn", "train", plan, "--data", tmp_path / "data", "--out", tmp_path / "run", "--cache", "none"
     )
     assert f"{broken}' is broken" in message
+
+
+def test_a_broken_test_image_is_found_before_training(cli, tmp_path):
+    data = write_images(tmp_path / "data", {"train/a": 1, "train/b": 1, "test/a": 1})
+    (data / "test" / "a" / "0.png").write_text("junk")
+    plan = write_plan(tmp_path / "plan.json", "small-cnn", [3, 8, 8], 2, lambda name: [2])
+    assert "0.png' is broken" in cli.refuses("cnn", "train", plan, "--data", data, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["seg_train/a", "seg_train/b", "seg_test/a"], "named like splits"),
+        (["train", "test"], "named like splits"),
+        (["train/a", "train/b", "val/images"], "class 'images' of .* has no images in"),
+    ],
+)
+def test_folders_that_are_no_classes_are_refused(tmp_path, folders, message):
+    with pytest.raises(ft.InputError, match=message):
+        ImageFolder(write_images(tmp_path, dict.fromkeys(folders, 1)), (1, 4, 4))

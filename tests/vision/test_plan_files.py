@@ -9,10 +9,11 @@ from fast_trainer.distributed._job import ALONE
 from fast_trainer.training._learner import Trainee
 from fast_trainer.vision._executor import Executor
 from fast_trainer.vision._plan_files import open_plan
-from tests.helpers import read_metrics, shared_data
+from tests.helpers import ROOT, read_metrics, shared_data
 from tests.vision.cnn_helpers import write_plan
 
 ONE_STEP = ft.vision.CnnConfig(epochs=1, synthetic_steps=1, progress=False, device="cpu")
+VERSION_1 = ROOT / "tests" / "fixtures" / "cnn-version-1"
 TRANSFER_PARTNER = {"does not send": 6, "does not receive": 5}
 
 
@@ -37,6 +38,7 @@ def refusal_of(cli, plan):
         ({"inputs": ["input"]}, "in the model it is ['features.5']"),
         ({"samples": None, "ranks": [0, 1], "tiles": [1, 2]}, "cannot be split"),
         ({"samples": None, "ranks": [0, 0], "tiles": [1, 2]}, "distinct ranks"),
+        ({"ranks": [0]}, "either samples"),
         ({"name": "flatten2"}, "no such layer"),
     ],
 )
@@ -91,7 +93,7 @@ def test_a_deeppool_folder_with_transfers_steps_as_one_rank_does(on_ranks, tmp_p
     ranks = deeppool_ranks()
     (tmp_path / "plan").mkdir()
     for rank, content in enumerate(ranks):
-        (tmp_path / "plan" / f"rank{rank}.json").write_text(json.dumps(content))
+        (tmp_path / "plan" / f"rank{rank}.{('json', 'JSON')[rank]}").write_text(json.dumps(content))
     alone = copy.deepcopy(ranks[0])
     for layer in alone["layers"]:
         layer.update(config=[4], tensorTx=[], tensorRx=[])
@@ -138,3 +140,22 @@ def test_deeppools_own_plans_take_a_step(name):
     batch = ft.Batch(x=torch.randn(1, 3, 224, 224), y=torch.tensor([5]), global_batch_size=1)
     assert executor.backward(*executor.forward(batch)).isfinite().all()
     assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+def test_a_version_1_plan_trains(on_ranks, tmp_path):
+    alone = write_plan(tmp_path / "alone.json", "small-cnn", [1, 8, 8], 3, lambda name: [4])
+    loss = on_ranks(2, first_loss, VERSION_1 / "plan.json", tmp_path / "two")[0]
+    assert loss == pytest.approx(first_loss(alone, tmp_path / "one"), rel=1e-5)
+
+
+def test_a_version_1_profile_plans(cli, tmp_path):
+    sizes = ("--ranks", 2, "--batch-size", 4, "--input-shape", "1,8,8", "--classes", 3)
+    profile = VERSION_1 / "profile.json"
+    result = json.loads(
+        cli("cnn", "plan", "small-cnn", *sizes, "--profile", profile, "--out", tmp_path / "p", "--json")
+    )
+    alone = sum(
+        row["forward"][1] + row["backward"][1] + row["update"] for row in json.loads(profile.read_text())["layers"]
+    )
+    assert result["one_rank"]["step_seconds"] == pytest.approx(alone)
+    assert result["link"] == {"bytes_per_second": 1.25e9, "latency": 1e-4}

@@ -1,12 +1,15 @@
 import json
 import random
+from functools import partial
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import fast_trainer as ft
+from fast_trainer.vision import _measuring
 from fast_trainer.vision._costs import Costs
 from fast_trainer.vision._placement import BySamples
 from fast_trainer.vision._profile import LayerTimes, Link, Profile
@@ -88,10 +91,13 @@ def test_planning_from_a_saved_profile_with_each_strategy(cli, tmp_path):
     assert samples("--strategy", "data-parallel") == {(2, 2, 2, 2)}
     (tmp_path / "mine.py").write_text(
         "def tail(context): return [[1, 0, 3, 4] if len(layer.shape) > 1 else 1 for layer in context.layers]\n"
-        "def wrong(context): return [[1, 0, 3, 3] for layer in context.layers]"
+        "def wrong(context): return [[1, 0, 3, 3] for layer in context.layers]\n"
+        "def deaf(): pass"
     )
     assert samples("--strategy", f"{tmp_path}/mine.py:tail") == {(1, 0, 3, 4), (8, 0, 0, 0)}
     assert "layer input" in cli.refuses(*common, "--profile", profile, "--strategy", f"{tmp_path}/mine.py:wrong")
+    assert "one argument" in cli.refuses(*common, "--profile", profile, "--strategy", f"{tmp_path}/mine.py:deaf")
+    assert "from 1 or fewer" in cli.refuses(*common, "--profile", profile, "--ranks", 8)
     assert "--overwrite" in cli.refuses(*common[:-1], "--profile", profile)
     assert "another model" in cli.refuses("cnn", "plan", "small-cnn", *common[3:], "--profile", profile)
 
@@ -115,6 +121,9 @@ def test_the_standard_models_have_their_published_sizes(name, parameters, key):
     [
         ("return self.out(x - x.mean(0))", "layer sub mixes the samples"),
         ("return self.out(x).softmax(0)", "layer softmax mixes the samples"),
+        ("return self.out(x / x.size(0))", "layer truediv computes with the number of samples"),
+        ("return self.out(x.view(2, 64))", "layer view must take any number of samples"),
+        ("return self.out(self.norm(x.view(-1, 8)).view(-1, 64))", "batch norm norm needs"),
         ("return self.out(x) if x.sum() > 0 else x", "cannot trace"),
         ("return self.out(x), x", "one tensor"),
         ("return self.out(x[:, 1:])", "layer out fails on samples of shape [63]"),
@@ -125,9 +134,27 @@ def test_the_standard_models_have_their_published_sizes(name, parameters, key):
 def test_models_that_cannot_be_split_are_refused(cli, tmp_path, body, message):
     (tmp_path / "net.py").write_text(
         "from torch import nn\nclass Net(nn.Module):\n"
-        " def __init__(self): super().__init__(); self.out = nn.Linear(64, 3)\n"
+        " def __init__(self): super().__init__(); self.out, self.norm = nn.Linear(64, 3), nn.BatchNorm1d(8)\n"
         f" def forward(self, x): x = x.flatten(1); {body}"
     )
     assert message in cli.refuses(
         "cnn", "plan", f"{tmp_path}/net.py:Net", "--ranks", 1, *SIZES, "--out", tmp_path / "p"
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [("nn.LazyConv2d(3, 99)", "fails on images"), ("nn.Linear(1 << 28, 1 << 28)", "do not fit")]
+)
+def test_models_that_cannot_be_built_are_refused(cli, tmp_path, model, message):
+    (tmp_path / "net.py").write_text(f"from torch import nn\ndef net(): return {model}")
+    assert message in cli.refuses(
+        "cnn", "plan", f"{tmp_path}/net.py:net", "--ranks", 1, *SIZES, "--out", tmp_path / "p"
+    )
+
+
+@pytest.mark.parametrize("is_leader", [True, False])
+def test_only_rank_0_shows_a_bar(monkeypatch, capsys, is_leader):
+    monkeypatch.setattr(_measuring, "current_job", lambda: SimpleNamespace(is_leader=is_leader))
+    monkeypatch.setattr(_measuring, "progress_bar", partial(_measuring.progress_bar, delay=0))
+    _measuring.time_layers(trace_layers(Diamond(), [4]), [2], torch.device("cpu"))
+    assert ("timing" in capsys.readouterr().err) == is_leader

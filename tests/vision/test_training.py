@@ -1,5 +1,7 @@
 import dataclasses
+import gzip
 import json
+import runpy
 import subprocess
 import sys
 
@@ -35,6 +37,12 @@ def test_small_cnn_learns_cifar_on_two_uneven_ranks(on_ranks, tmp_path):
     plan = write_plan(tmp_path / "plan.json", "small-cnn", [3, 32, 32], 10, uneven)
     test = on_ranks(2, train, plan, shared_data("cifar10_folder"), None, {})[0]["test"]
     assert test["count"] == 300 and test["accuracy"] >= 0.2
+
+
+def test_the_mnist_recipe_names_a_damaged_file(tmp_path):
+    (path := tmp_path / "images.gz").write_bytes(gzip.compress(b"x")[:10] + b"\xff" * 9)
+    with pytest.raises(ValueError, match=r"images\.gz is damaged"):
+        runpy.run_path(ROOT / "datasets" / "mnist_folder.py")["read_idx"](path, 3)
 
 
 class Interruption(Exception):
@@ -90,12 +98,13 @@ def spans_of(run):
 
 def test_the_commands_with_a_measured_link_a_background_job_and_a_trace(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "job.py").write_text("def job(): return lambda: None")
+    (tmp_path / "job.py").write_text("def job(): return lambda: None\ndef needy(x): pass")
     sizes = ("--ranks", 2, "--batch-size", 8, "--input-shape", "1,8,8", "--classes", 2)
     planned = json.loads(cli("cnn", "plan", "small-cnn", *sizes, "--strategy", "data-parallel", "--out", "p", "--json"))
     assert planned["link"]["bytes_per_second"] > 0
     command = ("cnn", "train", "p", "--data", "synthetic", "--out", "run", "--epochs", 2)
     assert "for 2 ranks" in cli.refuses(*command, "--nproc", 3)
+    assert "no arguments" in cli.refuses(*command, "--background", "job.py:needy")
     cli(*command, "--background", "job.py:job", "--trace")
     assert read_summary(tmp_path / "run")["test"]["accuracy"] == 1
     assert spans_of(tmp_path / "run") >= {(1, "backward"), (0, "features.0.conv"), (1, "wait for ranks")}
