@@ -43,7 +43,7 @@ __all__ = [
     "sync_batch_norm",
 ]
 
-_PACKAGES = ("parallel", "pyg", "vision")
+_PACKAGES = ("memory", "parallel", "pyg", "vision")
 _HOMES = {
     "Batch": "core._batch",
     "Block": "sampling._block",

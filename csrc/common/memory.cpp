@@ -25,7 +25,7 @@ size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * 
 
 }  // namespace
 
-Allocation::Allocation(size_t bytes) {
+Allocation::Allocation(size_t bytes, [[maybe_unused]] size_t huge_bytes) {
   if (bytes > kLargestAllocation) throw std::bad_alloc();
   if (kExact || bytes < kSmallestMapping) {
     size_ = bytes;
@@ -41,7 +41,7 @@ Allocation::Allocation(size_t bytes) {
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();
   data_ = reinterpret_cast<void*>(round_up(reinterpret_cast<uintptr_t>(mapping_), unit));
 #ifdef MADV_HUGEPAGE
-  if (huge) madvise(data_, size_, MADV_HUGEPAGE);
+  if (huge) madvise(data_, std::min(size_, huge_bytes / kHugePage * kHugePage), MADV_HUGEPAGE);
 #endif
 }
 
@@ -51,6 +51,11 @@ Allocation::~Allocation() {
   } else {
     std::free(data_);
   }
+}
+
+void Allocation::shrink_to(size_t bytes) {
+  const size_t kept = round_up(bytes, kSmallestMapping);
+  if (mapping_ && kept < size_) madvise(static_cast<char*>(data_) + kept, size_ - kept, MADV_DONTNEED);
 }
 
 BufferPool::Shelf::~Shelf() {

@@ -15,7 +15,8 @@ namespace ft {
 // Zeroed memory, aligned to a cache line at least.
 class Allocation {
  public:
-  explicit Allocation(size_t bytes);
+  // Only the first `huge_bytes` may sit on huge pages, which become resident as a whole.
+  explicit Allocation(size_t bytes, size_t huge_bytes = SIZE_MAX);
   ~Allocation();
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
@@ -24,6 +25,9 @@ class Allocation {
   size_t size() const { return size_; }
   // Shares no page with other memory, so it can be pinned.
   bool owns_pages() const { return mapping_ != nullptr; }
+
+  // Gives the system the pages after the first `bytes`; they are zero when next touched.
+  void shrink_to(size_t bytes);
 
   // Set once its pool has let go of it: whoever pinned it should unpin it.
   std::atomic<bool> retired{false};

@@ -35,7 +35,7 @@ std::shared_ptr<Allocation> Workspace::take_idle(size_t bytes) {
 
 Buffer Workspace::acquire(size_t bytes) {
   auto allocation = take_idle(bytes);
-  if (!allocation) allocation = std::make_shared<Allocation>(bytes + bytes / 8);
+  if (!allocation) allocation = std::make_shared<Allocation>(bytes + bytes / 8, bytes);
   auto give_back = [home = std::weak_ptr(shelf_)](const std::shared_ptr<Allocation>* returned) {
     const std::unique_ptr<const std::shared_ptr<Allocation>> owner(returned);
     if (auto shelf = home.lock()) {
@@ -43,12 +43,23 @@ Buffer Workspace::acquire(size_t bytes) {
       if (lock) shelf->idle.push_back({*returned, shelf->acquisitions});
     }
   };
-  return {{new std::shared_ptr<Allocation>(std::move(allocation)), give_back}, bytes};
+  Buffer buffer{{new std::shared_ptr<Allocation>(std::move(allocation)), give_back}, bytes};
+  if (std::unique_lock lock(shelf_->mutex, std::try_to_lock); lock) {
+    std::erase_if(shelf_->loans, [](const Loan& loan) { return loan.memory.expired(); });
+    shelf_->loans.push_back({buffer.loan, bytes});
+  }
+  return buffer;
 }
 
 void Workspace::release() {
+  // Declared first, so that a loan which ends here is given back after the lock is.
+  std::vector<std::shared_ptr<const std::shared_ptr<Allocation>>> lent;
   std::unique_lock lock(shelf_->mutex, std::try_to_lock);
-  if (lock) shelf_->idle.clear();
+  if (!lock) return;
+  shelf_->idle.clear();
+  for (const Loan& loan : shelf_->loans) {
+    if (const auto& memory = lent.emplace_back(loan.memory.lock())) (*memory)->shrink_to(loan.bytes);
+  }
 }
 
 }  // namespace ft

@@ -9,7 +9,7 @@ namespace ft {
 class Workspace {
  public:
   Buffer acquire(size_t bytes);
-  // Gives the idle buffers back to the system.
+  // Gives the system the idle buffers, and the unused ends of those on loan.
   void release();
 
  private:
@@ -17,9 +17,14 @@ class Workspace {
     std::shared_ptr<Allocation> memory;
     uint64_t since;
   };
+  struct Loan {
+    std::weak_ptr<const std::shared_ptr<Allocation>> memory;
+    size_t bytes;
+  };
   struct Shelf {
     std::mutex mutex;
     std::vector<Idle> idle;
+    std::vector<Loan> loans;
     uint64_t acquisitions = 0;
   };
   std::shared_ptr<Allocation> take_idle(size_t bytes);

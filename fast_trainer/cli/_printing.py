@@ -23,13 +23,6 @@ def print_table(rows: list[dict[str, str]]) -> None:
         print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
 
 
-def byte_size(count: int) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:,.1f} {unit}"
-    return f"{count} B"
-
-
 def print_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
         print(f"fast-trainer: warning: {printable(warning)}", file=sys.stderr)

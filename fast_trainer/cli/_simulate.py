@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from fast_trainer.cli._flags import add_flags, given_flags
-from fast_trainer.cli._printing import byte_size, print_table, print_warnings
+from fast_trainer.cli._printing import print_table, print_warnings
 from fast_trainer.core._files import check_file_target
-from fast_trainer.report._traffic_plot import PLOT_SUFFIXES, plot_traffic
+from fast_trainer.core._plots import PLOT_SUFFIXES
+from fast_trainer.core._sizes import decimal_size
+from fast_trainer.report._traffic_plot import plot_traffic
 from fast_trainer.simulation._config import SimulateConfig
 
 
@@ -49,9 +51,9 @@ def _columns(result: dict[str, Any]) -> dict[str, str]:
         "cache": result["cache"],
         "size": f"{result['cache_size']:g}",
         **{f"{tier} rows": f"{result[f'{tier}_rows']:,}" for tier in ("local", "cached", "remote")},
-        "traffic": byte_size(result["remote_bytes"]),
-        "first fill": byte_size(result["fill_bytes"]),
-        "memory a rank": byte_size(result["memory_bytes"]),
-        "busiest rank": f"{result['busiest_rank']}: {byte_size(result['busiest_rank_bytes'])}",
+        "traffic": decimal_size(result["remote_bytes"]),
+        "first fill": decimal_size(result["fill_bytes"]),
+        "memory a rank": decimal_size(result["memory_bytes"]),
+        "busiest rank": f"{result['busiest_rank']}: {decimal_size(result['busiest_rank_bytes'])}",
         "transfer": f"{result['transfer_seconds']:,.3f} s",
     }

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from fast_trainer.core._errors import InputError, shown
+from fast_trainer.core._sizes import parse_size
 
 Check = Callable[[str, Any], Any]
 """Takes an option's name and value; returns the value in plain Python types, or raises."""
@@ -53,6 +54,13 @@ def number(wanted: str, holds: Callable[[float], bool]) -> Check:
         return float(value)
 
     return check
+
+
+def byte_count(name: str, value: Any) -> int:
+    count = parse_size(value) if isinstance(value, str) else value
+    if isinstance(count, bool) or not isinstance(count, Real) or not 1 <= float(count) < 2**63:
+        raise _refuse(name, value, "a size such as 2GiB or 500MB, or a positive number of bytes")
+    return int(count if isinstance(count, Integral) else float(count))
 
 
 def one_of(*choices: str) -> Check:

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fast_trainer import _native
+from fast_trainer.core._workspace import WORKSPACE
 
-WORKSPACE = _native.Workspace()
 _LEAST_RECYCLED_BYTES = 128 << 10
 
 

@@ -2,27 +2,20 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from fast_trainer.core._files import staged_file
-
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+from fast_trainer.core._plots import new_plot
 
 
 def plot_traffic(results: list[dict[str, Any]], path: Path) -> None:
     """Traffic against cache size, a line for each strategy."""
-    from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.subplots()
-    lines, names = [], []
-    for name, rows in groupby(results, lambda row: row["cache"]):
-        points = sorted((row["cache_size"], row["remote_bytes"]) for row in rows)
-        lines += axes.plot(*zip(*points, strict=True), marker="o", markersize=4)
-        names.append(Path(name).name)
-    axes.set(xlabel="cache size (share of a rank's own rows)", ylabel="remote traffic", ylim=(0, None))
-    axes.yaxis.set_major_formatter(EngFormatter("B"))
-    axes.grid(alpha=0.3)
-    for label in figure.legend(lines, names, loc="outside right upper", frameon=False).get_texts():
-        label.set_parse_math(False)
-    with staged_file(path) as partial:
-        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=150)
+    with new_plot(path) as axes:
+        lines, names = [], []
+        for name, rows in groupby(results, lambda row: row["cache"]):
+            points = sorted((row["cache_size"], row["remote_bytes"]) for row in rows)
+            lines += axes.plot(*zip(*points, strict=True), marker="o", markersize=4)
+            names.append(Path(name).name)
+        axes.set(xlabel="cache size (share of a rank's own rows)", ylabel="remote traffic", ylim=(0, None))
+        axes.yaxis.set_major_formatter(EngFormatter("B"))
+        for label in axes.figure.legend(lines, names, loc="outside right upper", frameon=False).get_texts():
+            label.set_parse_math(False)

@@ -6,7 +6,7 @@ import signal
 import time
 import warnings
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, TrainingError
 from fast_trainer.core._signals import handling
 from fast_trainer.distributed._job import Job
+from fast_trainer.memory._planner import Planner
 from fast_trainer.sampling._keys import SAMPLER_VERSION, Purpose, random_key
 from fast_trainer.training._checkpoint import Checkpoint, EpochTotals, load_checkpoint, save_checkpoint
 from fast_trainer.training._learner import Trainee
@@ -83,6 +84,7 @@ class Loop:
         self._optimizer = trial.reducer.new_optimizer(lr=config.lr, weight_decay=config.weight_decay)
         self._standing = Standing(config, trial.metric)
         self._timer = StageTimer(trial.device)
+        self._planner = None if config.memory_budget is None else Planner(config.memory_budget, config.memory_swap)
         self._history: list[dict[str, Any]] = []
         self._current = EpochTotals()
         self._best_weights: dict[str, Tensor] = {}
@@ -144,10 +146,11 @@ class Loop:
         key = random_key(trial.seed, Purpose.DROPOUT, len(self._history), self._current.step)
         seed_torch(_native.derive(key, trial.job.rank), trial.device)
         self._optimizer.zero_grad()
-        with timer.on_device("forward"):
-            loss, weight = trial.reducer.forward(batch)
-        with timer.on_device("backward"):
-            totals = trial.reducer.backward(loss, weight)
+        with nullcontext() if self._planner is None else self._planner.step():
+            with timer.on_device("forward"):
+                loss, weight = trial.reducer.forward(batch)
+            with timer.on_device("backward"):
+                totals = trial.reducer.backward(loss, weight)
         with timer.on_device("optimizer"):
             self._optimizer.step()
         self._current.step += 1

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fast_trainer.core._options import (
     boolean,
+    byte_count,
     check_options,
     not_negative,
     number,
@@ -24,6 +25,7 @@ EPOCHS_HELP, LR_HELP = "passes over the training split", "Adam's learning rate"
 FREE_BY_RANK = frozenset(
     {"device", "threads", "sampler_threads", "prefetch", "device_prefetch", "device_fraction"}
     | {"nproc", "timeout", "checkpoint_seconds", "progress", "background", "decode_threads"}
+    | {"memory_budget", "memory_swap"}
 )
 """The options in which the ranks of a job may differ."""
 
@@ -60,6 +62,10 @@ class LoopConfig:
     device: str = option("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one", text, "D")
     threads: int | None = option(None, "compute threads (default: torch's choice)", thread_count)
     device_prefetch: bool = option(True, "copy the next batch to the GPU during compute", boolean)
+    memory_budget: int | str | None = option(
+        None, "most memory for a step's tensors on each rank, such as 2GiB; costs time", byte_count, "SIZE"
+    )
+    memory_swap: bool = option(True, "within a memory budget, swap as well as recompute", boolean)
     checkpoint_seconds: float = option(60.0, "time between checkpoints within an epoch", not_negative)
     checkpoint_steps: int | None = option(None, "also checkpoint after every so many steps", whole(1))
     progress: bool = option(True, "show a progress bar on standard error", boolean)

@@ -15,12 +15,12 @@ from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import PathLike
 from fast_trainer.core._tensor_files import load_tensors, save_tensors
 from fast_trainer.core._timeline import recording, write_timeline
+from fast_trainer.core._workspace import WORKSPACE
 from fast_trainer.distributed._environment import restarted_job_began
 from fast_trainer.distributed._job import Job, current_job
 from fast_trainer.distributed._joining import job_from_environment
 from fast_trainer.distributed._launch import launch, must_launch
 from fast_trainer.loading._device import usable_device
-from fast_trainer.models._workspace import WORKSPACE
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.training._learner import Trainee, reset_parameters
 from fast_trainer.training._loop import Loop, Trial, seed_torch

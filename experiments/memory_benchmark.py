@@ -1,0 +1,151 @@
+"""Time against memory: the planner without swapping, beside the unplanned step and `checkpoint_sequential`.
+
+Memory is the resident peak above what the process held before the step, with its heap and pools emptied.
+"""
+
+import argparse
+import contextlib
+import statistics
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint_sequential
+
+import fast_trainer as ft
+from fast_trainer.memory._residency import give_back_freed_memory
+
+MIB = 1 << 20
+
+
+def status(key):
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0])
+
+
+def mlp():
+    """Smaller tensors would come from the heap, whose fragments would undo all that checkpoint_sequential saves."""
+    layers = [nn.Sequential(nn.Linear(256, 256), nn.ReLU(inplace=True)) for _ in range(23)]
+    return nn.Sequential(*layers, nn.Linear(256, 10)), torch.randn(32768, 256), torch.randint(10, (32768,))
+
+
+def resnet50():
+    model = ft.vision.build_model("resnet50", (3, 224, 224), 1000)
+    blocks = [block for part in model for block in (part if isinstance(part, nn.Sequential) else [part])]
+    # A segment must not start with an in-place operator.
+    return (
+        nn.Sequential(nn.Sequential(*blocks[:4]), *blocks[4:]),
+        torch.randn(32, 3, 224, 224),
+        torch.randint(1000, (32,)),
+    )
+
+
+def measured(steps):
+    """The mean time of some steps in a row, and their peak. Only the first finds the heap and the pools empty."""
+    give_back_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    before, seconds = status("VmRSS"), []
+    for step in steps:
+        started = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - started)
+    return statistics.mean(seconds), status("VmHWM") - before
+
+
+def step_of(model, forward, y, planner=None):
+    with contextlib.nullcontext() if planner is None else planner.step():
+        F.cross_entropy(forward(), y).backward()
+    model.zero_grad()
+
+
+def compare(contenders, rounds):
+    """Each contender is a list of steps. Ratios are to the first one's, round by round."""
+    results = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, steps in contenders.items():
+            results[name].append(measured(steps))
+    base = next(iter(results.values()))
+    for name, rows in results.items():
+        ratios = [seconds / base_seconds for (seconds, _), (base_seconds, _) in zip(rows, base, strict=True)]
+        peak = max(peak for _, peak in rows)
+        print(
+            f"{name:<34}{peak / MIB:7.0f} MiB {peak / min(peak for _, peak in base):5.0%}"
+            f"{statistics.median(seconds for seconds, _ in rows):8.3f} s {statistics.median(ratios):5.2f}x "
+            f"({min(ratios):.2f}-{max(ratios):.2f})",
+            flush=True,
+        )
+
+
+def least_budget(step):
+    try:
+        step(ft.memory.Planner(1, swap=False))
+    except ft.memory.BudgetError as error:
+        return error.least
+
+
+def dense_study(build, arguments):
+    model, x, y = build()
+    step = partial(step_of, model, partial(model, x), y)
+    step()
+    unplanned = measured([step])[1]
+    checkpointed = {
+        count: partial(step_of, model, partial(checkpoint_sequential, model, count, x, use_reentrant=False), y)
+        for count in arguments.segments
+    }
+    peaks = {count: measured([run])[1] for count, run in checkpointed.items()}
+    print("checkpoint_sequential, MiB by segments:", {count: peak // MIB for count, peak in peaks.items()})
+    best = min(peaks, key=peaks.get)
+    budgets = {f"budget {share:.0%}": int(share * unplanned) for share in arguments.shares}
+    budgets[f"budget as {best} segments"] = peaks[best]
+    contenders = {"unplanned": step, f"checkpoint_sequential, {best}": checkpointed[best]}
+    for name, budget in budgets.items():
+        contenders[name] = partial(step, ft.memory.Planner(budget, swap=False))
+        try:
+            seconds, peak = measured([contenders[name]])
+        except ft.memory.BudgetError as error:
+            print(f"{name}: {error}")
+            del contenders[name]
+            continue
+        print(f"{name} is {budget / MIB:.0f} MiB; the traced step takes {peak / MIB:.0f} MiB and {seconds:.1f} s")
+        contenders[name]()
+    compare({name: [run] * arguments.steps for name, run in contenders.items()}, arguments.rounds)
+
+
+def graph_study(arguments):
+    dataset = ft.Dataset.open(arguments.model)
+    model = ft.build_model("sage-res-inception", dataset.in_channels, 256, dataset.num_classes, num_layers=3)
+    loader = ft.Loader(dataset, "train", fanouts=[15, 10, 5], batch_size=1024, fuse=model.first_hop)
+    batches = [batch for _, batch in zip(range(50), loader, strict=False)]
+    steps = [partial(step_of, model, partial(model, batch.x, batch.blocks), batch.y) for batch in batches]
+    sizes = [len(batch.x) for batch in batches]
+    unplanned = max(measured([step])[1] for step in steps[:5])
+    least = least_budget(steps[sizes.index(max(sizes))])
+    halfway = (unplanned + least) // 2
+    print(f"{len(steps)} batches of {min(sizes):,} to {max(sizes):,} rows; a step takes {unplanned / MIB:.0f} MiB")
+    budgets = {"roomy": 4 * unplanned, "halfway": halfway, "least": least}
+    contenders = {"unplanned": steps}
+    for name, budget in budgets.items():
+        planner = ft.memory.Planner(budget, swap=False)
+        contenders[f"{name}: {budget / MIB:.0f} MiB"] = [partial(step, planner) for step in steps]
+    compare(contenders, arguments.rounds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="mlp, resnet50, or a dataset for sage-res-inception")
+    parser.add_argument("--shares", type=float, nargs="*", default=[2, 0.75, 0.5, 0.35, 0.25])
+    parser.add_argument("--segments", type=int, nargs="+", default=[3, 4, 5, 6, 8, 12])
+    parser.add_argument("--steps", type=int, default=2, help="steps in a row, in each turn")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    if build := {"mlp": mlp, "resnet50": resnet50}.get(arguments.model):
+        dense_study(build, arguments)
+    else:
+        graph_study(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""An operator's arguments without their storages, so that it can be called again."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    offset: Any
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        return Layout(tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self[1:])
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a storage and a layout say all about it."""
+    return (
+        tensor.layout is torch.strided
+        and type(tensor).__torch_dispatch__ is _NO_DISPATCH
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not tensor._is_zerotensor()
+    )
+
+
+def tensors_in(argument: Any) -> list[Tensor]:
+    if isinstance(argument, Tensor):
+        return [argument]
+    return [tensor for item in argument for tensor in tensors_in(item)] if isinstance(argument, list | tuple) else []
+
+
+def _outline(items: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+    outline: list[Any] = []
+    for item in items:
+        if isinstance(item, Tensor):
+            tensors.append(item)
+            outline.append(Layout.of(item) if is_plain(item) else Ellipsis)
+        else:
+            outline.append(_outline(item, tensors) if isinstance(item, list | tuple) else item)
+    return tuple(outline)
+
+
+def _filled(outline: Any, build: Callable[[Layout], Tensor]) -> Any:
+    if type(outline) is Layout:
+        return build(outline)
+    return [_filled(item, build) for item in outline] if type(outline) is tuple else outline
+
+
+class Call(NamedTuple):
+    function: Any
+    arguments: tuple[Any, ...]
+    names: tuple[str, ...]
+    """Of the last arguments."""
+
+    @staticmethod
+    def of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["Call", list[Tensor]]:
+        """Also gives the tensors among the arguments, in order."""
+        tensors: list[Tensor] = []
+        return Call(function, _outline((*args, *kwargs.values()), tensors), tuple(kwargs)), tensors
+
+    def run(self, build: Callable[[Layout], Tensor], **overrides: Any) -> Any:
+        """`build` makes the tensors, in order."""
+        filled = _filled(self.arguments, build)
+        positional = len(filled) - len(self.names)
+        return self.function(
+            *filled[:positional], **dict(zip(self.names, filled[positional:], strict=True)) | overrides
+        )
+
+
+class Draw(NamedTuple):
+    """The state in which a random operator found its generator."""
+
+    generator: torch.Generator
+    state: Tensor
+
+    @staticmethod
+    def before(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> "Draw":
+        generator = next((item for item in (*args, *kwargs.values()) if isinstance(item, torch.Generator)), None)
+        if generator is None:
+            device = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu"))
+            generator = torch.default_generator
+            if device.type == "cuda":
+                index = torch.cuda.current_device() if device.index is None else device.index
+                generator = torch.cuda.default_generators[index]
+        return Draw(generator, generator.get_state())
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        present = self.generator.get_state()
+        self.generator.set_state(self.state)
+        try:
+            yield
+        finally:
+            self.generator.set_state(present)
+
+
+class Recipe(NamedTuple):
+    call: Call
+    numbers: list[int]
+    """The value behind each tensor argument."""
+    results: list[int]
+    """Which of the returned tensors have the new storages."""
+    draw: Draw | None
+    has_gradients: bool
+    """Some kernels leave out what only a backward pass needs."""
+
+    def replay(self, storages: dict[int, UntypedStorage]) -> list[UntypedStorage]:
+        numbers = iter(self.numbers)
+        with torch.set_grad_enabled(self.has_gradients), self.draw.again() if self.draw else contextlib.nullcontext():
+            returned = tensors_in(self.call.run(lambda layout: layout.on(storages[next(numbers)])))
+        return [returned[position].untyped_storage() for position in self.results]

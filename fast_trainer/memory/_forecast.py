@@ -1,0 +1,68 @@
+"""How much memory a call will take, before it runs."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from fast_trainer.memory._calls import Call, Layout, tensors_in
+from fast_trainer.memory._operators import Facts, facts_of
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _padding(channels: int) -> float:
+    """oneDNN keeps channels in blocks, except an image's few."""
+    return -(-channels // 16) * 16 / channels if channels > 3 else 1
+
+
+def _blocked(images: Tensor) -> int:
+    return int(_bytes(images) * _padding(images.shape[1]))
+
+
+@lru_cache(maxsize=8192)
+def new_bytes(call: Call) -> int | None:
+    """None where the sizes depend on the data, or the operator cannot run on shapes alone."""
+    facts = facts_of(call.function)
+
+    def shape_only(layout: Layout) -> Tensor:
+        return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
+
+    try:
+        results = call.run(shape_only, **({"device": torch.device("meta")} if facts.takes_device else {}))
+    except Exception:  # The real call reports whatever is wrong with the arguments.
+        return None
+    return sum(_bytes(result) for result in tensors_in(results) if facts.name != "_unsafe_view")
+
+
+def scratch_bytes(facts: Facts, tensors: Sequence[Tensor], new: int) -> int:
+    """An estimate of the copies that torch's CPU kernels make for themselves."""
+    if not tensors or not tensors[0].is_cpu:
+        return 0
+    if facts.name == "convolution":
+        # oneDNN works on copies in its own layout. The input's copy is gone before the result is copied back.
+        result = int(new * _padding(tensors[1].shape[0]))
+        return max(_blocked(tensors[0]) + result - new, result) + _bytes(tensors[1])
+    if facts.name == "convolution_backward":
+        gradient, given, weight = tensors[:3]
+        is_strided = 2 * gradient.shape[2:].numel() < given.shape[2:].numel()
+        return _blocked(given) + max(_blocked(gradient), is_strided * _blocked(given)) + _bytes(weight)
+    if facts.name == "native_batch_norm_backward":
+        return new
+    if facts.name == "bernoulli_":
+        return 4 * tensors[0].numel()
+    if facts.name == "_safe_softmax":
+        return new // 4
+    if facts.is_pointwise:
+        return new if len({tensor.dtype for tensor in tensors if tensor.ndim}) > 1 else 0
+    if facts.name.endswith(("mm", "_backward")):
+        return sum(_bytes(tensor) for tensor in tensors if tensor.layout is torch.strided and 0 in tensor.stride())
+    return 0
+
+
+def load_shape_rules() -> None:
+    """torch imports tens of megabytes on their first use, which should not happen within a budget."""
+    torch.empty(1, device="meta").add(1).relu()

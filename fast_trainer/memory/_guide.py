@@ -1,0 +1,44 @@
+"""Follows a plan through a step, for as long as the step's operators are the plan's."""
+
+from fast_trainer.memory._eviction import Victim
+from fast_trainer.memory._ledger import Ledger
+from fast_trainer.memory._plan import Plan
+from fast_trainer.memory._trace import Operator
+from fast_trainer.memory._values import Value
+
+
+class Guide:
+    def __init__(self, plan: Plan | None, ledger: Ledger) -> None:
+        self._plan, self._ledger = plan, ledger
+        self._releases = {} if plan is None else dict(plan._releases)
+        self._allocated = 0
+        self.scale = 1.0
+        """This batch's sizes so far, over the traced one's."""
+        ledger.planned_release = self._release
+
+    @property
+    def has_followed(self) -> bool:
+        return self._plan is not None and self._ledger.num_operators == len(self._plan._trace.operators)
+
+    def expect(self, name: str, reads: tuple[int, ...]) -> Operator | None:
+        """Starts what is due before the next operator, and returns its traced twin."""
+        plan, index = self._plan, self._ledger.num_operators
+        if plan is None:
+            return None
+        operators = plan._trace.operators
+        if index >= len(operators) or operators[index].name != name or operators[index].reads != reads:
+            self._plan, self._releases = None, {}
+            return None
+        for number in plan._schedule.prefetches.get(index, ()):
+            if number < len(self._ledger.values):
+                self._ledger.prefetch(number)
+        return operators[index]
+
+    def observe(self, operator: Operator) -> None:
+        if self._plan is not None:
+            self._allocated += operator.new_bytes
+            self.scale = (1 + self._allocated) / (1 + self._plan._trace.allocated[self._ledger.num_operators - 1])
+
+    def _release(self, value: Value) -> Victim | None:
+        release = self._releases.pop(value.number, None)
+        return None if release is None or self.scale < release.least_scale else Victim(value, release.is_swapped)

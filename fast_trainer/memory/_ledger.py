@@ -1,0 +1,266 @@
+"""Keeps a step's values within a limit. It only decides; a real step or a simulation carries that out."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from fast_trainer.memory._eviction import Policy, Victim, choose_victim
+from fast_trainer.memory._trace import Access, Operator
+from fast_trainer.memory._values import Node, Value, chain_to, dependants, lose
+
+# A value that cannot be replayed is kept for the sake of one this many times as large.
+_WORTH_KEEPING = 16
+
+
+class Effects(Protocol):
+    def allocating(self, used: int, more: int) -> None: ...
+
+    def free(self, value: Value) -> None: ...
+
+    def replay(self, node: Node, consumed: list[Value], wanted: list[Value]) -> None:
+        """Makes the wanted results. It may write into the consumed values, which are freed."""
+
+    def start_storing(self, value: Value) -> None: ...
+
+    def start_fetching(self, value: Value) -> None: ...
+
+    def is_moving(self, value: Value) -> bool: ...
+
+    def wait(self, value: Value) -> None: ...
+
+
+class Ledger:
+    def __init__(
+        self, effects: Effects, limit: float, policy: Policy, swap_rate: float | None, leeway: float = 1.0
+    ) -> None:
+        """Where the limit cannot be kept, it becomes `leeway` times what was needed."""
+        self._effects, self._policy, self._swap_rate, self._leeway = effects, policy, swap_rate, leeway
+        self.limit, self.used, self.peak = limit, 0, 0
+        self.values: list[Value] = []
+        self.tickets: dict[int, Value] = {}
+        self.events: list[Operator | Access] = []
+        self.num_operators = self._num_tickets = 0
+        self.planned_release: Callable[[Value], Victim | None] = lambda _: None
+        self.on_eviction: Callable[[Victim], None] = lambda _: None
+        # Dictionaries serve as sets with an order. The first has the resident values that only the ledger holds.
+        self._idle: dict[Value, None] = {}
+        self._leaving: dict[Value, None] = {}
+        self._due: dict[Value, None] = {}
+
+    def admit(self, size: int) -> int:
+        """Numbers a value from outside the step."""
+        self.events.append(Access("admit", size))
+        return self._new_value(size, is_outside=True).number
+
+    def prepare(self, overwritten: tuple[int, ...], need: int) -> list[int]:
+        """Makes room for an operator. Returns the overwritten values to copy first."""
+        copied: list[Value] = []
+        while True:
+            self.make_room(need + sum(value.size for value in copied))
+            more = [v for v in map(self.values.__getitem__, overwritten) if v not in copied and self._must_keep(v)]
+            if not more:
+                return [value.number for value in copied]
+            copied += more
+
+    def record(self, operator: Operator, copied: list[int]) -> list[Value]:
+        """Returns the values that the operator has made."""
+        self.events.append(operator)
+        overwritten = [self.values[number] for number in operator.overwritten]
+        results = [self._new_value(size) for size in operator.sizes]
+        self.used += operator.new_bytes + operator.kept
+        for old, new in zip(overwritten, results, strict=False):
+            self._succeed(old, new, old.number in copied)
+        if operator.is_replayable:
+            reads = [self.values[number] for number in operator.reads]
+            if all(read.is_resident or read.is_recoverable for read in reads):
+                node = Node(self.num_operators, operator, reads, overwritten, results)
+                for read in reads:
+                    read.readers.append(node)
+                for result in results:
+                    result.producer = None if result.is_outside else node
+        self.num_operators += 1
+        self._reach(self.used + operator.scratch)
+        return results
+
+    def save(self, number: int) -> int:
+        """Returns a ticket."""
+        self.events.append(Access("save", number))
+        self._num_tickets += 1
+        self.tickets[self._num_tickets] = value = self.values[number]
+        value.tickets.append(self._num_tickets)
+        return self._num_tickets
+
+    def use(self, ticket: int) -> int:
+        """Brings a ticket's value back and hands it to the program."""
+        self.events.append(Access("use", ticket))
+        value = self.tickets[ticket]
+        value.locks += 1
+        if value.is_absent:
+            self._recompute(value)
+        self._bring_in(value)
+        value.locks -= 1
+        value.is_live = True
+        self._idle.pop(value, None)
+        return value.number
+
+    def drop(self, ticket: int) -> None:
+        self.events.append(Access("drop", ticket))
+        value = self.tickets.pop(ticket)
+        value.tickets.remove(ticket)
+        self._settle(value)
+
+    def let_go(self, number: int) -> None:
+        """The program holds the value no more."""
+        self.events.append(Access("let_go", number))
+        value = self.values[number]
+        value.is_live = False
+        self._idle[value] = None
+        victim = self.planned_release(value) if value.tickets else None
+        if victim is not None and (victim.is_swapped or value.is_recoverable):
+            self._evict(victim)
+        else:
+            self._settle(value)
+
+    def distrust(self, number: int) -> None:
+        """A replay would not give this live value's content."""
+        self.events.append(Access("distrust", number))
+        self.values[number].producer = None
+
+    def prefetch(self, number: int) -> None:
+        """Fetches a stored value as soon as it fits."""
+        self._due[self.values[number]] = None
+
+    def make_room(self, need: int) -> None:
+        if self._leaving:
+            for value in [value for value in self._leaving if not (value.locks or self._effects.is_moving(value))]:
+                self._free(value)
+        while self.used + need > self.limit and self._free_something():
+            pass
+        if self._due:
+            self._start_due_fetches(need)
+        self._effects.allocating(self.used, need)
+
+    def _new_value(self, size: int, is_outside: bool = False) -> Value:
+        self.values.append(Value(len(self.values), size, is_outside))
+        return self.values[-1]
+
+    def _succeed(self, old: Value, new: Value, is_copied: bool) -> None:
+        """Tickets follow the storage, as autograd's own saved tensors do."""
+        new.is_outside, new.tickets = old.is_outside, old.tickets
+        self.used += (0 if old.is_outside else new.size - old.size) + (old.size if is_copied else 0)
+        self.tickets.update(dict.fromkeys(new.tickets, new))
+        old.tickets, old.is_outside, old.is_live, old.is_resident = [], False, False, is_copied
+        if is_copied:
+            self._idle[old] = None
+        elif not old.is_recoverable:
+            lose(old)
+
+    def _reach(self, level: int) -> None:
+        self.peak = max(self.peak, level)
+        if level > self.limit:
+            self.limit = level * self._leeway
+
+    def _must_keep(self, value: Value, least_gain: float = _WORTH_KEEPING) -> bool:
+        """Whether it is the only way back to an absent value, or a cheap way to let a resident one go."""
+        return not value.is_recoverable and any(
+            other.tickets if other.is_absent else other.is_resident and other.size >= least_gain * max(value.size, 1)
+            for other in dependants(value)
+        )
+
+    def _settle(self, value: Value) -> None:
+        if value in self._idle and not (value.tickets or value.locks or self._must_keep(value)):
+            self._free(value)
+
+    def _free(self, value: Value) -> None:
+        if value.is_stored:
+            self._effects.wait(value)
+        self._effects.free(value)
+        self._forget(value)
+
+    def _forget(self, value: Value) -> None:
+        del self._idle[value]
+        self._leaving.pop(value, None)
+        value.is_resident = False
+        self.used -= value.size
+        if not value.is_recoverable:
+            lose(value)
+
+    def _free_something(self) -> bool:
+        candidates = [value for value in self._idle if not value.locks]
+        unsaved = [value for value in candidates if not value.tickets]
+        spare = next((value for value in unsaved if not self._must_keep(value)), None)
+        spare = spare or next((value for value in self._leaving if not value.locks), None)
+        if spare is None and (victim := choose_victim(candidates, self.tickets, self._policy, self._swap_rate)):
+            self._evict(victim)
+            return True
+        spare = spare or next((value for value in unsaved if not self._must_keep(value, float("inf"))), None)
+        if spare is not None:
+            self._free(spare)
+        return spare is not None
+
+    def _evict(self, victim: Victim) -> None:
+        value = victim.value
+        self.on_eviction(victim)
+        if victim.is_swapped and not value.is_stored:
+            value.is_stored = True
+            self._effects.start_storing(value)
+            self._leaving[value] = None
+        else:
+            self._free(value)
+
+    def _start_due_fetches(self, need: int) -> None:
+        for value in list(self._due):
+            if value.tickets and value.is_stored and not value.is_resident:
+                if self.used + need + value.size > self.limit:
+                    return
+                self._effects.allocating(self.used, value.size)
+                self._fetch(value)
+            del self._due[value]
+
+    def _fetch(self, value: Value) -> None:
+        self._effects.start_fetching(value)
+        self._arrive(value)
+        self._reach(self.used)
+
+    def _arrive(self, value: Value) -> None:
+        value.is_resident = True
+        self._idle[value] = None
+        self.used += value.size
+
+    def _bring_in(self, value: Value) -> None:
+        """For a locked value that is resident or stored."""
+        if value.is_stored:
+            self._due.pop(value, None)
+            self._leaving.pop(value, None)
+            if not value.is_resident:
+                self.make_room(value.size)
+                self._fetch(value)
+            self._effects.wait(value)
+
+    def _recompute(self, target: Value) -> None:
+        """Replays each call of the chain once. The saved values that it passes stay while there is room."""
+        chain = sorted(chain_to([target]), key=lambda node: node.index)
+        for node in chain:
+            for read in node.reads:
+                read.locks += 1
+        for node in chain:
+            for read in node.reads:
+                self._bring_in(read)
+            self._replay(node)
+            for read in node.reads:
+                read.locks -= 1
+                self._settle(read)
+
+    def _replay(self, node: Node) -> None:
+        def is_spent(value: Value) -> bool:
+            return value in node.reads and value.locks == 1 and not (value.is_live or value.tickets)
+
+        consumed = [value for value in node.overwritten if is_spent(value) and value.is_recoverable]
+        need = sum(node.operator.sizes) + node.operator.scratch - sum(value.size for value in consumed)
+        self.make_room(need)
+        self._reach(self.used + need)
+        wanted = [v for v in node.results if v.producer is node and v.is_absent and (v.locks or v.tickets)]
+        self._effects.replay(node, consumed, wanted)
+        for value in wanted:
+            self._arrive(value)
+        for value in consumed:
+            self._forget(value)

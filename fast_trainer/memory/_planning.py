@@ -1,0 +1,107 @@
+"""From a trace to a plan. Everything here is a pure function of its arguments."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from fast_trainer.memory._eviction import Policy
+from fast_trainer.memory._plan import Plan, Release
+from fast_trainer.memory._simulation import Schedule, Simulation
+from fast_trainer.memory._trace import Trace
+
+_WEIGHTS = ((0.5, 0.5), (0.1, 0.0), (0.1, 0.5), (0.02, 0.25), (0.5, 0.0), (1.0, 1.0), (0.25, 1.0))
+# Planning takes time in proportion to the policies, and more than that to the operators.
+_OPERATORS_TO_SIMULATE = 8_000
+
+
+def policies_for(trace: Trace, max_depth: int | None) -> list[Policy]:
+    count = max(1, _OPERATORS_TO_SIMULATE // max(1, len(trace.operators)))
+    return [Policy(merging, patience, max_depth) for merging, patience in _WEIGHTS[:count]]
+
+
+def make_plan(trace: Trace, limit: int, policies: Sequence[Policy]) -> Plan:
+    """The fastest of the greedy plans. If none keeps the limit, the one that comes closest."""
+    unplanned = best = Simulation(trace, math.inf, Schedule(policies[0])).run()
+    if unplanned.ledger.peak > limit:
+        trials = (
+            Simulation(trace, limit, schedule).run()
+            for policy in policies
+            for schedule in _schedules(trace, limit, policy, unplanned)
+        )
+        best = min(trials, key=lambda trial: (max(trial.ledger.peak, limit), trial.seconds))
+    releases, remaining = {}, unplanned.ledger.peak
+    for number, is_swapped in best.schedule.releases.items():
+        size = best.ledger.values[number].size
+        least_scale = min(1.0, limit / max(remaining, 1))
+        steps = best.released_before[number], best.used_before.get(number)
+        releases[number] = Release(best.made_by[number], size, is_swapped, least_scale, *steps)
+        remaining -= size
+    return Plan(
+        peak=best.ledger.peak,
+        unplanned_peak=unplanned.ledger.peak,
+        _trace=trace,
+        _limit=limit,
+        _schedule=best.schedule,
+        _releases=releases,
+        _replays=best.replays,
+        _seconds=(unplanned.seconds, best.seconds),
+        _levels=(unplanned.levels, best.levels),
+    )
+
+
+def least_limit(trace: Trace, limit: int, policy: Policy) -> int:
+    """A limit above a failed one that evicting on demand keeps."""
+    while (peak := Simulation(trace, limit, Schedule(policy)).run().ledger.peak) > limit:
+        limit = max(peak, math.ceil(1.01 * limit))
+    return limit
+
+
+def _schedules(trace: Trace, limit: int, policy: Policy, unplanned: Simulation) -> Iterator[Schedule]:
+    """After the swaps that cost no time, the rest is chosen all at the peak, or else as memory runs out."""
+    swaps = _hidden_swaps(trace, limit, policy, unplanned)
+    at_peak = unplanned.levels.index(max(unplanned.levels))
+    chooser = Simulation(trace, math.inf, swaps).run(until_operator=at_peak)
+    chooser.ledger.limit = limit
+    chooser.ledger.make_room(trace.operators[at_peak].new_bytes + trace.operators[at_peak].scratch)
+    yield Schedule(policy, chooser.first_evictions, swaps.prefetches)
+    yield Schedule(policy, Simulation(trace, limit, swaps).run().first_evictions, swaps.prefetches)
+
+
+def _hidden_swaps(trace: Trace, limit: int, policy: Policy, unplanned: Simulation) -> Schedule:
+    """Values that can leave before the peak and return after it in time, those that stay away longest first."""
+    if trace.swap_rate is None:
+        return Schedule(policy)
+    starts = [0.0, *accumulate(operator.seconds for operator in trace.operators)]
+    at_peak = unplanned.levels.index(max(unplanned.levels))
+    leaves, returns, values = unplanned.released_before, unplanned.used_before, unplanned.ledger.values
+    seconds = {number: values[number].size / trace.swap_rate for number in leaves}
+
+    def stored_at(numbers: list[int]) -> float:
+        end = 0.0
+        for number in sorted(numbers, key=leaves.__getitem__):
+            end = max(end, starts[leaves[number]]) + seconds[number]
+        return end
+
+    def fetch_starts(numbers: list[int]) -> dict[int, float]:
+        begin, begins = math.inf, {}
+        for number in sorted(numbers, key=returns.__getitem__, reverse=True):
+            begins[number] = begin = min(begin, starts[returns[number]]) - seconds[number]
+        return begins
+
+    alive = [number for number in leaves if leaves[number] <= at_peak < returns.get(number, 0)]
+    chosen: list[int] = []
+    excess = unplanned.ledger.peak - limit
+    for number in sorted(alive, key=lambda number: starts[leaves[number]] - starts[returns[number]]):
+        trial = [*chosen, number]
+        is_worthwhile = excess > 0 and values[number].size >= limit / 1000
+        if (
+            is_worthwhile
+            and stored_at(trial) <= starts[at_peak]
+            and min(fetch_starts(trial).values()) >= starts[at_peak + 1]
+        ):
+            chosen, excess = trial, excess - values[number].size
+    prefetches: dict[int, list[int]] = {}
+    for number, begin in reversed(fetch_starts(chosen).items()):
+        prefetches.setdefault(bisect_right(starts, begin) - 1, []).append(number)
+    return Schedule(policy, dict.fromkeys(chosen, True), prefetches)

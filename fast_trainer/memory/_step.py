@@ -1,0 +1,202 @@
+"""Watches a real step's operators and saved tensors, and tells the ledger of them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.memory._calls import Call, Draw, Recipe, is_plain, tensors_in
+from fast_trainer.memory._forecast import new_bytes, scratch_bytes
+from fast_trainer.memory._guide import Guide
+from fast_trainer.memory._ledger import Ledger
+from fast_trainer.memory._operators import Facts, facts_of
+from fast_trainer.memory._saved import Saved, Ticket
+from fast_trainer.memory._storages import Storages
+from fast_trainer.memory._trace import Operator
+
+_IS_TRAINING = 5
+_RUNNING_STATISTICS = slice(3, 5)
+
+
+class Step(TorchDispatchMode):
+    def __init__(self, ledger: Ledger, storages: Storages, guide: Guide, takes_times: bool) -> None:
+        """Without `takes_times`, an operator that the plan foresees gets its traced time."""
+        super().__init__()
+        self._ledger, self._storages, self._guide, self._takes_times = ledger, storages, guide, takes_times
+        self._thread = threading.get_ident()
+        # Tickets are dropped at any moment, also while the ledger is at work.
+        self._dropped: list[int] = []
+        self._unread: set[int] = set()
+        self._left: dict[int, UntypedStorage] | None = None
+        """After the step: the storages of the tickets that remain."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Spares each operator a wrapper."""
+        return False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+        try:
+            with torch.autograd.set_multithreading_enabled(False), hooks, self:
+                yield
+        finally:
+            held, dropped = self._storages.held, set(self._dropped)
+            self._left = {
+                ticket: held[value.number]
+                for ticket, value in self._ledger.tickets.items()
+                if value.is_resident and ticket not in dropped
+            }
+            self._storages.close()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts, kwargs = facts_of(function), kwargs or {}
+        # The threads of a process group inherit this mode.
+        if facts.is_view or threading.get_ident() != self._thread or self._left is not None:
+            return function(*args, **kwargs)
+        self._catch_up()
+        ledger, storages = self._ledger, self._storages
+        written = [
+            t for at, name in facts.written for t in tensors_in(args[at] if at < len(args) else kwargs.get(name))
+        ]
+        statistics, replayed_args = [], args
+        if facts.is_batch_norm and args[_IS_TRAINING]:
+            statistics, replayed_args = tensors_in(args[_RUNNING_STATISTICS]), (*args[:3], None, None, *args[5:])
+        call, tensors = Call.of(function, replayed_args, kwargs)
+        numbers = [self._number(tensor) for tensor in tensors if is_plain(tensor)]
+        overwritten = tuple(dict.fromkeys(self._number(t) for t in written + statistics if is_plain(t)))
+        is_plain_call = len(numbers) == len(tensors)
+        reads = tuple(dict.fromkeys(numbers[1:] if facts.fills and is_plain_call and _is_whole(args[0]) else numbers))
+        is_replayable = (
+            facts.is_replayable
+            and is_plain_call
+            and torch._C._current_graph_task_id() == -1
+            and (torch.is_grad_enabled() or not facts.is_blank)
+        )
+
+        twin = self._guide.expect(facts.name, reads)
+        expected = self._forecast(facts, call, tensors, twin, is_plain_call)
+        draw = Draw.before(args, kwargs, tensors) if facts.is_random and is_replayable else None
+        kept = 0 if draw is None else draw.state.nbytes
+        copied = ledger.prepare(overwritten, expected + scratch_bytes(facts, tensors, expected) + kept)
+        copies = {number: storages.held[number].clone() for number in copied}
+        is_timed = twin is None or self._takes_times
+        started = _now(is_timed)
+        returned = function(*args, **kwargs)
+        seconds = _now(is_timed) - started if twin is None or is_timed else twin.seconds * self._guide.scale
+
+        results = tensors_in(returned)
+        fresh = self._new_storages(results)
+        made = [*(storages.held.pop(number) for number in overwritten), *fresh.values()]
+        storages.held |= copies
+        sizes = tuple(storage.nbytes() for storage in made)
+        if is_replayable and made:
+            recipe = Recipe(call, numbers, list(fresh), draw, torch.is_grad_enabled())
+            storages.recipes[ledger.num_operators] = recipe, [storage.device for storage in made[: len(overwritten)]]
+        scratch = scratch_bytes(facts, tensors, sum(sizes[len(overwritten) :]))
+        operator = Operator(facts.name, reads, overwritten, sizes, scratch, seconds, is_replayable and bool(made), kept)
+        for value, storage in zip(ledger.record(operator, copied), made, strict=True):
+            storages.hand_out(value.number, storage, value.is_outside)
+            if value.producer is not None and storage.resizable():
+                self._unread.add(value.number)
+        for tensor in statistics:
+            ledger.distrust(self._number(tensor))
+        self._guide.observe(operator)
+        return returned
+
+    def _forecast(
+        self, facts: Facts, call: Call, tensors: list[Tensor], twin: Operator | None, is_plain_call: bool
+    ) -> int:
+        """Working out sizes is slow, so a generous guess serves where there is room for it."""
+        if not facts.allocates:
+            return 0
+        ledger, guess = self._ledger, 0 if twin is None else int(twin.new_bytes * self._guide.scale)
+        if twin is not None and ledger.num_operators > 0 and ledger.used + 8 * (guess + twin.scratch) < ledger.limit:
+            return guess
+        if facts.is_pure and is_plain_call and (tensors or facts.takes_device):
+            exact = new_bytes(call)
+            if exact is not None:
+                return exact
+        if twin is not None:
+            return guess + guess // 4
+        return max((tensor.untyped_storage().nbytes() for tensor in tensors if is_plain(tensor)), default=0)
+
+    def _new_storages(self, results: list[Tensor]) -> dict[int, UntypedStorage]:
+        """By position among the results."""
+        fresh: dict[int, UntypedStorage] = {}
+        for position, result in enumerate(results):
+            if is_plain(result):
+                storage = result.untyped_storage()
+                if storage._cdata not in self._storages.numbers and all(
+                    storage._cdata != other._cdata for other in fresh.values()
+                ):
+                    fresh[position] = storage
+        return fresh
+
+    def _number(self, tensor: Tensor) -> int:
+        storage = tensor.untyped_storage()
+        number = self._storages.numbers.get(storage._cdata)
+        if number is None:
+            number = self._ledger.admit(storage.nbytes())
+            self._storages.hand_out(number, storage, is_outside=True)
+        elif number in self._unread:
+            self._unread.remove(number)
+            # `.numpy()` fixes a storage's size, and the array may have been written.
+            if not storage.resizable():
+                self._ledger.distrust(number)
+        return number
+
+    def _catch_up(self) -> None:
+        while self._dropped:
+            self._ledger.drop(self._dropped.pop())
+        for number in self._storages.abandoned():
+            self._ledger.let_go(number)
+
+    def _drop(self, ticket: int) -> None:
+        if self._left is None:
+            self._dropped.append(ticket)
+        else:
+            self._left.pop(ticket, None)
+
+    def _pack(self, tensor: Tensor) -> Saved:
+        with torch._C._DisableTorchDispatch():
+            if self._left is not None or threading.get_ident() != self._thread or not is_plain(tensor):
+                return Saved(tensor)
+            number = self._number(tensor)
+            if self._ledger.values[number].is_outside:
+                return Saved(tensor)
+            return Ticket(tensor, self._ledger.save(number), self._drop)
+
+    def _unpack(self, saved: Any) -> Tensor:
+        saved.check_unchanged()
+        if not isinstance(saved, Ticket):
+            return saved.tensor
+        with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+            if self._left is None:
+                self._catch_up()
+                number = self._ledger.use(saved.number)
+                storage = self._storages.held[number]
+                self._storages.hand_out(number, storage, is_outside=False)
+                return saved.layout.on(storage)
+            if saved.number not in self._left:
+                raise InputError("The step has ended and evicted this tensor; call backward() inside `planner.step()`.")
+            return saved.layout.on(self._left[saved.number])
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    """For a tensor that is written, whose elements therefore do not overlap."""
+    is_as_large = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
+    return is_as_large and 0 not in tensor.stride()
+
+
+def _now(waits_for_gpu: bool) -> float:
+    if waits_for_gpu and torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+    return time.perf_counter()

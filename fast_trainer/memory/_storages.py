@@ -1,0 +1,83 @@
+"""The storages behind a real step's values, and the ledger's decisions carried out on them."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import UntypedStorage
+
+from fast_trainer.memory._calls import Recipe
+from fast_trainer.memory._residency import Residency
+from fast_trainer.memory._swapping import SwapSpace, new_storage
+from fast_trainer.memory._values import Node, Value
+
+_use_count = torch._C._storage_Use_Count
+
+
+def _count_when_unshared() -> int:
+    storage = new_storage(1, torch.device("cpu"))
+    return _use_count(storage._cdata)
+
+
+_UNSHARED = _count_when_unshared()
+
+
+class Storages:
+    """A storage is never emptied, only let go of. So a tensor that the program still holds stays whole."""
+
+    def __init__(self, swap: SwapSpace, residency: Residency | None) -> None:
+        self._swap, self._residency = swap, residency
+        self.held: dict[int, UntypedStorage] = {}
+        self.numbers: dict[int, int] = {}
+        """The value in each storage that the program may hold, by the storage's address."""
+        self.recipes: dict[int, tuple[Recipe, list[torch.device]]] = {}
+        """By operator, with the device of each value that it overwrites."""
+        self._live: dict[int, int] = {}
+
+    def hand_out(self, number: int, storage: UntypedStorage, is_outside: bool) -> None:
+        self.held[number], self.numbers[storage._cdata] = storage, number
+        if not is_outside:
+            self._live[storage._cdata] = number
+
+    def abandoned(self) -> Iterator[int]:
+        """The values that the program has let go of since the last call."""
+        for address in [address for address in self._live if _use_count(address) <= _UNSHARED]:
+            del self.numbers[address]
+            yield self._live.pop(address)
+
+    def close(self) -> None:
+        self._swap.close()
+        for table in (self.held, self.numbers, self.recipes, self._live):
+            table.clear()
+
+    def allocating(self, used: int, more: int) -> None:
+        if self._residency is not None:
+            self._residency.allocating(used, more)
+
+    def free(self, value: Value) -> None:
+        del self.held[value.number]
+
+    def replay(self, node: Node, consumed: list[Value], wanted: list[Value]) -> None:
+        recipe, devices = self.recipes[node.index]
+        given = {read.number: self.held[read.number] for read in node.reads}
+        for value, device in zip(node.overwritten, devices, strict=True):
+            if value in consumed:
+                del self.held[value.number]
+            else:
+                is_read = value.number in given
+                given[value.number] = given[value.number].clone() if is_read else new_storage(value.size, device)
+        made = [*(given[value.number] for value in node.overwritten), *recipe.replay(given)]
+        for value, storage in zip(node.results, made, strict=True):
+            if value in wanted:
+                self.held[value.number] = storage
+
+    def start_storing(self, value: Value) -> None:
+        self._swap.start_storing(value.number, self.held[value.number])
+
+    def start_fetching(self, value: Value) -> None:
+        self.held[value.number] = self._swap.start_fetching(value.number)
+
+    def is_moving(self, value: Value) -> bool:
+        return self._swap.is_moving(value.number)
+
+    def wait(self, value: Value) -> None:
+        self._swap.wait(value.number)

@@ -1,0 +1,51 @@
+"""What a step does, whatever was evicted meanwhile.
+
+A value is the content of one storage between two writes. Values are numbered as they appear, and so are tickets,
+of which autograd holds one for each tensor that it saves.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+
+class Operator(NamedTuple):
+    name: str
+    reads: tuple[int, ...]
+    overwritten: tuple[int, ...]
+    sizes: tuple[int, ...]
+    """Of the values it makes: one in place of each overwritten value, then those in new storages."""
+    scratch: int
+    """Bytes that it holds only while it runs."""
+    seconds: float
+    is_replayable: bool
+    kept: int = 0
+    """Bytes that a replay needs until the step ends."""
+
+    @property
+    def new_bytes(self) -> int:
+        return sum(self.sizes[len(self.overwritten) :])
+
+
+class Access(NamedTuple):
+    """The name of a method of the ledger, and its argument."""
+
+    kind: Literal["admit", "save", "use", "drop", "let_go", "distrust"]
+    argument: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    events: tuple[Operator | Access, ...]
+    swap_rate: float | None
+    """Bytes a second, each way; None forbids swapping."""
+
+    @cached_property
+    def operators(self) -> list[Operator]:
+        return [event for event in self.events if isinstance(event, Operator)]
+
+    @cached_property
+    def allocated(self) -> list[int]:
+        """The bytes allocated up to and with each operator."""
+        return list(accumulate(operator.new_bytes for operator in self.operators))

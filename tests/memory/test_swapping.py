@@ -1,0 +1,96 @@
+import copy
+import errno
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import fast_trainer as ft
+from fast_trainer.memory._swapping import SwapSpace
+from tests.helpers import ROOT, needs_linux
+from tests.memory.measures import allocated_peak, assert_identical, mlp, results_of_step
+
+X = torch.randn(1024, 64, generator=torch.Generator().manual_seed(0))
+BUDGET = 8 * X.numel() * 4
+
+
+def open_files(folder, process="self"):
+    links = [os.path.realpath(link) for link in Path(f"/proc/{process}/fd").iterdir()]
+    return [link for link in links if link.startswith(str(folder))]
+
+
+def test_storages_come_back_as_they_left_also_in_short_transfers(monkeypatch):
+    for name in ("pwritev", "preadv"):
+        whole = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda file, views, offset, whole=whole: whole(file, [views[0][:999]], offset))
+    tensors, space = [torch.randint(256, (size,), dtype=torch.uint8) for size in (5000, 0, 1, 999)], SwapSpace(None)
+    for number, tensor in enumerate(tensors):
+        space.start_storing(number, tensor.untyped_storage())
+    for number in (2, 0, 3, 1, 0):
+        space.wait(number)
+        storage = space.start_fetching(number)
+        space.wait(number)
+        assert storage.tolist() == tensors[number].tolist()
+    space.close()
+
+
+@pytest.mark.parametrize("rate", [1e5, 1e12], ids=["on demand", "hidden"])
+def test_swapping_alone_is_exact_and_keeps_the_budget(monkeypatch, rate):
+    monkeypatch.setattr("fast_trainer.memory._planner.measure_swap_rate", lambda *_: rate)
+    model, planner = mlp(dropout=0.2), ft.memory.Planner(BUDGET, max_depth=0)
+    twin = copy.deepcopy(model)
+    for rows in (1024, 1024, 700, 1000):
+        assert_identical(results_of_step(model, planner, X[:rows]), results_of_step(twin, None, X[:rows]))
+    assert allocated_peak(lambda: results_of_step(model, planner, X)) <= BUDGET
+    assert {line.split()[0] for line in str(planner.plan).splitlines()[2:]} == {"swap"}
+    assert bool(planner.plan._schedule.prefetches) == (rate == 1e12)
+
+
+@needs_linux
+def test_the_file_and_the_thread_end_with_the_step(tmp_path):
+    threads = set(threading.enumerate())
+    with ft.memory.Planner(BUDGET, max_depth=0, scratch=tmp_path).step():
+        loss = mlp()(X).sum()
+        assert len(open_files(tmp_path)) == 1
+        loss.backward()
+    assert open_files(tmp_path) == [] and set(threading.enumerate()) <= threads
+
+
+KILLED = """
+import sys, torch, fast_trainer as ft
+from tests.memory.measures import mlp
+with ft.memory.Planner(2 << 20, max_depth=0, scratch=sys.argv[1]).step():
+    loss = mlp()(torch.ones(1024, 64))
+    print(flush=True)
+    input()
+"""
+
+
+@needs_linux
+def test_a_killed_process_leaves_no_file(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", KILLED, tmp_path], cwd=ROOT, **pipes) as process:
+        process.stdout.readline()
+        assert len(open_files(tmp_path, process.pid)) == 1
+        process.send_signal(signal.SIGKILL)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_full_disk_is_named(monkeypatch, tmp_path):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    planner = ft.memory.Planner(BUDGET, max_depth=0, scratch=tmp_path)
+    monkeypatch.setattr(os, "pwritev", full)
+    with pytest.raises(ft.TrainingError, match=f"{tmp_path} failed .No space left"):
+        results_of_step(mlp(), planner, X)
+
+
+def test_the_scratch_folder_must_exist(tmp_path):
+    with pytest.raises(ft.InputError, match="must be a folder"):
+        ft.memory.Planner(BUDGET, scratch=tmp_path / "absent")
