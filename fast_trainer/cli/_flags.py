@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import difflib
-import json
 import re
 import types
 import typing
@@ -12,14 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fast_trainer.core._errors import InputError, first_line, shown
+from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._files import check_version
 from fast_trainer.core._options import flag_name
+from fast_trainer.core._yaml import composed, plain, read_mapping
 
 _CONFIG_VERSION = 1
-_LARGEST_CONFIG_BYTES = 1 << 20
-_DEEPEST = 8
-_SPELLINGS = {"true": "true", "yes": "true", "false": "false", "no": "false", "none": "null", "~": "null"}
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -43,7 +40,7 @@ def _alternatives(annotation: Any) -> list[Any]:
 
 def _convert(kind: Any, written: Any) -> Any:
     if typing.get_origin(kind) is Mapping:
-        return _nested(_composed(written.encode(), "--pipeline") if isinstance(written, str) else written)
+        return plain(composed(written.encode(), "--pipeline") if isinstance(written, str) else written)
     if typing.get_origin(kind) is Sequence:
         items = written.split(",") if isinstance(written, str) else written
         return tuple(_convert(typing.get_args(kind)[0], item.strip()) for item in items)
@@ -91,11 +88,14 @@ def given_flags(arguments: argparse.Namespace, config_class: Any) -> dict[str, A
 
 def read_config_file(path: Path, config_class: Any) -> dict[str, Any]:
     """Reads YAML or JSON. Values are parsed as flags are, so `1e-3` is a number and `10,5` a list."""
+    nested = {field.name for field in dataclasses.fields(config_class) if field.metadata["metavar"] == "YAML"}
+    return options_from(_read_entries(path, nested), path, config_class)
+
+
+def options_from(entries: Sequence[tuple[str, Any]], path: Path, config_class: Any) -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(config_class)}
     options: dict[str, Any] = {}
-    for key, written in _read_entries(
-        path, {name for name, field in fields.items() if field.metadata["metavar"] == "YAML"}
-    ):
+    for key, written in entries:
         name = key.strip().lower().lstrip("-").replace("-", "_")
         if name == "format_version":
             check_version(path, int(str(written)) if str(written).isdecimal() else None, _CONFIG_VERSION)
@@ -118,13 +118,7 @@ def read_config_file(path: Path, config_class: Any) -> dict[str, Any]:
 def _read_entries(path: Path, nested: set[str]) -> list[tuple[str, Any]]:
     import yaml
 
-    with path.open("rb") as file:
-        content = file.read(_LARGEST_CONFIG_BYTES + 1)
-    if len(content) > _LARGEST_CONFIG_BYTES:
-        raise InputError(f"{path} is over 1 MB, too large for a config file.")
-    root = _composed(content, path)
-    if root is not None and not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} must map options to values, one a line, such as `epochs: 10`.")
+    root = read_mapping(path)
 
     def scalar(node: Any) -> str:
         if not isinstance(node, yaml.ScalarNode):
@@ -137,36 +131,3 @@ def _read_entries(path: Path, nested: set[str]) -> list[tuple[str, Any]]:
         return list(map(scalar, node.value)) if isinstance(node, yaml.SequenceNode) else scalar(node)
 
     return [(scalar(key), entry(scalar(key), value)) for key, value in (root.value if root else [])]
-
-
-def _composed(content: bytes, path: Path | str) -> Any:
-    import yaml
-
-    try:
-        # YAML forbids the tabs that JSON may be indented with.
-        return yaml.compose(re.sub(rb"(?m)^\t+", b" ", content), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
-        raise InputError(
-            f"{place}: not YAML or JSON ({getattr(error, 'problem', None) or first_line(error)})."
-        ) from error
-
-
-def _nested(node: Any, depth: int = 0) -> Any:
-    """Unquoted scalars are read as JSON reads them, and otherwise stay text."""
-    if depth > _DEEPEST:
-        raise InputError(f"It is nested more than {_DEEPEST} deep.")
-    if node.id == "sequence":
-        return [_nested(item, depth + 1) for item in node.value]
-    if node.id == "mapping":
-        entries = {str(key.value): _nested(value, depth + 1) for key, value in node.value}
-        if len(entries) < len(node.value):
-            raise InputError(f"The mapping at line {node.start_mark.line + 1} has a name twice.")
-        return entries
-    try:
-        return (
-            node.value if node.style else json.loads(_SPELLINGS.get(node.value.lower(), node.value), parse_constant=str)
-        )
-    except ValueError:
-        return node.value

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import fast_trainer
-from fast_trainer.cli import _cnn, _import, _info, _partition, _predict, _simulate, _train
+from fast_trainer.cli import _cnn, _import, _info, _partition, _predict, _report, _simulate, _train
 from fast_trainer.cli._flags import Parser
 from fast_trainer.core._errors import InputError, TrainingError
 
@@ -19,6 +19,7 @@ _COMMANDS = {
     "simulate": _simulate,
     "train": _train,
     "predict": _predict,
+    "report": _report,
     "cnn": _cnn,
 }
 _FAILED, _BAD_INPUT = 1, 2
@@ -37,7 +38,7 @@ def _exit_cleanly(number: int, frame: Any) -> None:
     raise SystemExit(128 + number)
 
 
-def _report(message: str, status: int) -> int:
+def _fail(message: str, status: int) -> int:
     print(f"fast-trainer: {message}", file=sys.stderr)
     return status
 
@@ -55,19 +56,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except InputError as error:
-        return _report(f"error: {error}", _BAD_INPUT)
+        return _fail(f"error: {error}", _BAD_INPUT)
     except TrainingError as error:
-        return _report(f"error: {error}", _FAILED)
+        return _fail(f"error: {error}", _FAILED)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        return _report(f"error: {place}{error.strerror or error}.", _BAD_INPUT)
+        return _fail(f"error: {place}{error.strerror or error}.", _BAD_INPUT)
     except MemoryError:
-        return _report("error: out of memory; in training, lower --batch-size, --fanouts or --prefetch.", _FAILED)
+        return _fail("error: out of memory; in training, set --memory-budget, or lower --batch-size, --fanouts or --prefetch.", _FAILED)
     except KeyboardInterrupt:
-        return _report("interrupted", 128 + signal.SIGINT)
+        return _fail("interrupted", 128 + signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     return 0

@@ -1,1 +1,1 @@
-"""Plots."""
+"""The HTML report, and plots."""

@@ -11,13 +11,12 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from fast_trainer.data._arrays import offsets_of
+from fast_trainer.core._spreadsheets import FORMULA_START, PLAIN_NUMBER
 from fast_trainer.data._contents import Contents
 from fast_trainer.data._texts import to_arrow
 
 TABLE_SUFFIXES = (".csv", ".parquet")
 _BYTES_PER_WRITE = 32 << 20
-_FORMULA_START = r"^(\s*[=+\-@]|[\t\r\n])"
-_PLAIN_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 
 def prediction_rows(
@@ -48,11 +47,11 @@ def _joined(texts: pa.Array, counts: np.ndarray) -> pa.Array:
 
 
 def _defused(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """An apostrophe keeps a spreadsheet from running text as a formula. A signed number is none."""
+    """`inert`, for a whole column."""
     if not pa.types.is_string(column.type):
         return column
     risky = pc.and_not(
-        pc.match_substring_regex(column, _FORMULA_START), pc.match_substring_regex(column, _PLAIN_NUMBER)
+        pc.match_substring_regex(column, FORMULA_START), pc.match_substring_regex(column, PLAIN_NUMBER)
     )
     return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
 

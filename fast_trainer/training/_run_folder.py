@@ -87,7 +87,7 @@ class RunFolder(TrialFolder):
         return self if num_trials == 1 else TrialFolder(self.path / f"trial-{index + 1}")
 
     def has_checkpoint(self) -> bool:
-        return self.record.is_file() and any(trial.checkpoint.is_file() for trial in self._trials_on_disk())
+        return self.record.is_file() and any(trial.checkpoint.is_file() for trial in self.trials_on_disk())
 
     def was_started_since(self, moment: float | None) -> bool:
         """A restarted job resumes its own run, but must not take over an older one."""
@@ -136,13 +136,14 @@ class RunFolder(TrialFolder):
             with staged_file(target) as partial:
                 shutil.copyfile(source, partial)
 
-    def _trials_on_disk(self) -> list[TrialFolder]:
+    def trials_on_disk(self) -> list[TrialFolder]:
+        """The run itself comes first."""
         numbered = [path for path in self.path.glob("trial-*") if re.fullmatch(r"trial-\d+", path.name)]
         return [self, *(TrialFolder(path) for path in numbered if path.is_dir())]
 
     def _remove_results(self, everything: bool, summaries: bool) -> None:
         """Leaves any files that the user put in the folder."""
-        for trial in self._trials_on_disk():
+        for trial in self.trials_on_disk():
             doomed = [trial.summary] if summaries else []
             doomed += [trial.checkpoint, trial.weights, trial.metrics, trial.trace] if everything else []
             for path in [*doomed, *filter(is_partial, trial.path.iterdir())]:

@@ -1,0 +1,87 @@
+"""Where a run's time went, and the option that would help."""
+
+from typing import Any
+
+from fast_trainer.report._results import RunResults
+from fast_trainer.training._run_folder import IMAGES, STREAMS
+
+_STEP_STAGES = ("wait", "forward", "backward", "optimizer")
+LOADER_STAGES = ("sample", "exchange", "decode", "gather")
+
+
+def stage_seconds(run: RunResults) -> dict[str, float]:
+    """An epoch's seconds on the training thread."""
+    stages = {stage: run.mean(stage, "stage_seconds") for stage in _STEP_STAGES}
+    other = max(0.0, run.mean("seconds") - sum(stages.values()))
+    return stages | {"other": other, "validation": run.mean("validation", "stage_seconds")}
+
+
+def bottleneck(run: RunResults) -> str:
+    stages = stage_seconds(run)
+    total = sum(stages.values())
+    if total <= 0:
+        return "No epoch has finished yet."
+    stages["model"] = stages.pop("forward") + stages.pop("backward")
+    # Unlike the model's own time, a wait can be removed altogether.
+    largest = "wait" if stages["wait"] >= 0.25 * total else max(stages, key=stages.__getitem__)
+    what, cure = {
+        "wait": _waiting(run),
+        "model": ("goes to the model's forward and backward passes", _faster_model(run)),
+        "optimizer": ("goes to the optimizer", _fewer_steps(run)),
+        "other": ("passes between steps, in bookkeeping or waiting for other ranks", _fewer_steps(run)),
+        "validation": ("goes to validation", _faster_validation(run)),
+    }[largest]
+    return f"{stages[largest] / total:.0%} of the time {what}; {cure}."
+
+
+def _is_on_gpu(run: RunResults) -> bool:
+    return run.mean("peak_device_bytes") > 0
+
+
+def _waiting(run: RunResults) -> tuple[str, str]:
+    options = run.options
+    if run.task == STREAMS:
+        return "is spent waiting for your batches", "prepare them ahead, as a DataLoader with num_workers does"
+    if run.task == IMAGES:
+        return "is spent waiting for images", "raise --decode-threads or --cache-size"
+    what = {"sample": "the sampler", "exchange": "other ranks' feature rows", "gather": "feature rows to be gathered"}
+    stage = max(what, key=lambda stage: run.mean(stage, "stage_seconds"))
+    if options.get("prefetch") == 0:
+        cure = "leave out --prefetch 0, so that batches are prepared during compute"
+    elif stage == "exchange":
+        cure = _less_traffic(options)
+    elif stage == "gather" and options.get("fuse") == "off":
+        cure = "try --fuse auto"
+    elif stage == "gather" and _is_on_gpu(run) and options.get("device_fraction") != 1:
+        cure = "raise --device-fraction"
+    else:
+        may_move = _is_on_gpu(run) and options.get("sampler") != "cuda"
+        cure = "raise --sampler-threads" + (", or try --sampler cuda" if may_move else "")
+    return f"is spent waiting for {what[stage]}", cure
+
+
+def _less_traffic(options: dict[str, Any]) -> str:
+    if options.get("cache") != "lookahead":
+        return "try --cache lookahead" + ("" if options.get("cache_size") else " with a --cache-size above 0")
+    return "try --fuse auto" if options.get("fuse") == "off" else "raise --cache-size"
+
+
+def _faster_model(run: RunResults) -> str:
+    if run.options.get("memory_budget"):
+        return "a larger --memory-budget recomputes less"
+    if not _is_on_gpu(run):
+        smaller = "" if run.task in (IMAGES, STREAMS) else ", or lower --fanouts or --hidden"
+        return f"use a GPU with --device cuda{smaller}"
+    if run.options.get("precision") == "float32":
+        return "try --precision bfloat16, or more GPUs with --nproc"
+    return "plan for more GPUs with --ranks" if run.task == IMAGES else "use more GPUs with --nproc"
+
+
+def _fewer_steps(run: RunResults) -> str:
+    return "take larger batches" if run.task == STREAMS else "a larger --batch-size takes fewer steps"
+
+
+def _faster_validation(run: RunResults) -> str:
+    if run.task in (IMAGES, STREAMS):
+        return "make the validation split smaller"
+    return "lower --valid-fanouts, or raise --valid-batch-size"
