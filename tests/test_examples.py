@@ -57,3 +57,17 @@ def test_the_ddp_loop_under_torchrun(tmp_path):
     output = subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE, text=True, timeout=120).stdout
     first, second = re.findall("rank ends with (.*?);", output)
     assert first == second
+
+
+def test_the_memory_budget(tmp_path):
+    names = {}
+    exec(*examples("memory.md"), names)
+    assert names["planner"].plan.peak <= 12 << 20 < names["planner"].plan.unplanned_peak
+    assert (tmp_path / "plan.png").is_file()
+
+
+def test_the_study(tmp_path):
+    (tmp_path / "study.yaml").write_text(*examples("experiments.md", "yaml"))
+    command = [sys.executable, ROOT / "experiments" / "sweep.py", "study.yaml", "--out", "runs/study", "--slurm"]
+    subprocess.run(command, check=True)
+    assert (tmp_path / "runs" / "study" / "submit.sh").read_text().count("sbatch") == 8

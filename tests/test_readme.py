@@ -1,30 +1,55 @@
+"""The README's commands and examples, run as written. `.ci/run` runs `make test` and the installs itself."""
+
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
 from tests.helpers import ROOT, read_summary
 
 README = (ROOT / "README.md").read_text()
+BLOCKS = re.findall(r"(?s)```(\w*)\n(.*?)```", README.replace("\\\n", ""))
+COMMANDS = [shlex.split(line, comments=True) for kind, text in BLOCKS if not kind for line in text.splitlines()]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "datasets" / "README.md"]
 
 
-def test_the_readmes_commands_and_python_example_run(cli, tmp_path, monkeypatch):
+def test_the_demo(tmp_path):
+    assert COMMANDS[:2] == [["make", "demo"], ["make", "test"]] and "\nmake test\n" in (ROOT / ".ci/run").read_text()
+    # It takes this environment as installed.
+    command = ["make", "demo", "-f", ROOT / "Makefile", "--old-file=install", f"VENV={sys.prefix}", "BUILD_INPUTS=", "HEADERS="]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert read_summary(tmp_path / "runs" / "demo")["test"]["accuracy"] >= 0.8
+
+
+def test_the_commands_and_the_python_example(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "datasets").symlink_to(ROOT / "datasets")
-    commands = re.findall(r"(?m)^fast-trainer (.*)$", README.replace("\\\n", ""))
-    assert [command.split()[0] for command in commands] == ["import", "train", "predict"]
-    for command in commands:
-        cli(*shlex.split(command))
+    for program, *arguments in COMMANDS[2:]:
+        assert program == "fast-trainer"
+        cli(*arguments)
     assert len((tmp_path / "runs" / "predictions.csv").read_text().splitlines()) == 61
     assert read_summary(tmp_path / "runs" / "first")["test"]["accuracy"] >= 0.8
+    assert "Learning curves" in (tmp_path / "runs" / "first.html").read_text()
 
-    (example,) = re.findall(r"(?s)```python\n(.*?)```", README)
+    (example,) = [text for kind, text in BLOCKS if kind]
     names = {}
     exec(example, names)
     assert names["loss"].isfinite()
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\(([^):#]+)(?:#[^)]*)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)$", page.read_text())
+    return {"", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists() and (not anchor or anchor in anchors(file)), f"{target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}) |" not in README] == []

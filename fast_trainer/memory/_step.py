@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fast_trainer.core._errors import InputError
 from fast_trainer.memory._calls import Call, Draw, Recipe, is_plain, tensors_in
 from fast_trainer.memory._forecast import new_bytes, scratch_bytes
+from fast_trainer.memory._gradient_sums import ADD, add
 from fast_trainer.memory._guide import Guide
 from fast_trainer.memory._ledger import Ledger
 from fast_trainer.memory._operators import Facts, facts_of
@@ -89,7 +90,7 @@ class Step(TorchDispatchMode):
         copies = {number: storages.held[number].clone() for number in copied}
         is_timed = twin is None or self._takes_times
         started = _now(is_timed)
-        returned = function(*args, **kwargs)
+        returned = (add if function is ADD else function)(*args, **kwargs)
         seconds = _now(is_timed) - started if twin is None or is_timed else twin.seconds * self._guide.scale
 
         results = tensors_in(returned)
