@@ -54,7 +54,9 @@ def collect(study: Study, jobs: list[list[Job]], out: Path) -> Sweep:
             results[job], failures[job] = [], f"{job.result} cannot be read ({error}); remove it to run the job again."
     everything = [result for listed in results.values() for result in listed]
     has_lists = any(len(listed) > 1 for listed in results.values())
-    keys = study.rows or [key for key in _SIMULATED if has_lists and key not in study.axes and any(key in one for one in everything)]
+    keys = study.rows or [
+        key for key in _SIMULATED if has_lists and key not in study.axes and any(key in one for one in everything)
+    ]
     found = list(dict.fromkeys(name for result in everything for name in _flat(result)))
     columns = study.columns or [name for name in _USUAL_COLUMNS if name in found] or found
     rows = []

@@ -105,7 +105,9 @@ def new_job(study: Study, point: Point, repeat: int, out: Path, data: Path) -> J
     elif (script := study.path.parent / command).is_file():
         program, ending = shlex.quote(str(script.resolve())), [f"--out={folder / 'run'}"]
     else:
-        raise InputError(f"command is {shown(command)}, but must be {', '.join(_CONFIGS)} or a script beside {study.path}.")
+        raise InputError(
+            f"command is {shown(command)}, but must be {', '.join(_CONFIGS)} or a script beside {study.path}."
+        )
     if machines > 1:
         python = _TORCHRUN.format(python=python, nproc=whole(1)("nproc", options.pop("nproc", 1)))
     slurm = {"job-name": f"sweep-{key}", "nodes": machines, "ntasks-per-node": 1} | study.slurm

@@ -63,15 +63,15 @@ def step_of(model, forward, y, planner=None):
 def compare(contenders, rounds):
     """Each contender is a list of steps. Ratios are to the first one's, round by round."""
     results = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, steps in contenders.items():
+    for turn in range(rounds):
+        for name, steps in list(contenders.items())[:: -1 if turn % 2 else 1]:
             results[name].append(measured(steps))
     base = next(iter(results.values()))
     for name, rows in results.items():
         ratios = [seconds / base_seconds for (seconds, _), (base_seconds, _) in zip(rows, base, strict=True)]
         peak = max(peak for _, peak in rows)
         print(
-            f"{name:<34}{peak / MIB:7.0f} MiB {peak / min(peak for _, peak in base):5.0%}"
+            f"{name:<34}{peak / MIB:7.0f} MiB {peak / statistics.median(peak for _, peak in base):5.0%}"
             f"{statistics.median(seconds for seconds, _ in rows):8.3f} s {statistics.median(ratios):5.2f}x "
             f"({min(ratios):.2f}-{max(ratios):.2f})",
             flush=True,
@@ -94,7 +94,8 @@ def dense_study(build, arguments):
         count: partial(step_of, model, partial(checkpoint_sequential, model, count, x, use_reentrant=False), y)
         for count in arguments.segments
     }
-    peaks = {count: measured([run])[1] for count, run in checkpointed.items()}
+    # The heap's fragments make its peak vary, so it gets the better of two tries.
+    peaks = {count: min(measured([run])[1] for _ in range(2)) for count, run in checkpointed.items()}
     print("checkpoint_sequential, MiB by segments:", {count: peak // MIB for count, peak in peaks.items()})
     best = min(peaks, key=peaks.get)
     budgets = {f"budget {share:.0%}": int(share * unplanned) for share in arguments.shares}

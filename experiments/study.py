@@ -12,7 +12,15 @@ from fast_trainer.core._files import check_version
 from fast_trainer.core._options import whole
 from fast_trainer.core._yaml import WORDS, plain, read_mapping
 
-_KEYS = {"format_version": int, "options": dict, "grid": dict, "repeats": int, "rows": list, "columns": list, "slurm": dict}
+_KEYS = {
+    "format_version": int,
+    "options": dict,
+    "grid": dict,
+    "repeats": int,
+    "rows": list,
+    "columns": list,
+    "slurm": dict,
+}
 _KINDS = {int: "a whole number", dict: "a mapping", list: "a list"}
 _MOST_JOBS = 100_000
 

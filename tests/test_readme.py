@@ -18,7 +18,16 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "datasets" / "READM
 def test_the_demo(tmp_path):
     assert COMMANDS[:2] == [["make", "demo"], ["make", "test"]] and "\nmake test\n" in (ROOT / ".ci/run").read_text()
     # It takes this environment as installed.
-    command = ["make", "demo", "-f", ROOT / "Makefile", "--old-file=install", f"VENV={sys.prefix}", "BUILD_INPUTS=", "HEADERS="]
+    command = [
+        "make",
+        "demo",
+        "-f",
+        ROOT / "Makefile",
+        "--old-file=install",
+        f"VENV={sys.prefix}",
+        "BUILD_INPUTS=",
+        "HEADERS=",
+    ]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     assert read_summary(tmp_path / "runs" / "demo")["test"]["accuracy"] >= 0.8
 

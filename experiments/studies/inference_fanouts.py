@@ -19,7 +19,11 @@ def main() -> None:
     dataset, config = ft.Dataset.open(arguments.dataset), ft.TrainConfig(**given_flags(arguments, ft.TrainConfig))
     results = []
     for fanout in arguments.inference.split(","):
-        test = {"test_inference": "layerwise"} if fanout == "exact" else {"test_fanouts": [int(fanout)] * len(config.fanouts)}
+        test = (
+            {"test_inference": "layerwise"}
+            if fanout == "exact"
+            else {"test_fanouts": [int(fanout)] * len(config.fanouts)}
+        )
         # Resuming a finished run with other test options only scores it again.
         summary = ft.Trainer(dataset, None, dataclasses.replace(config, **test), arguments.out, resume=True).fit()
         results.append({"inference": fanout, "test": summary["test"]})

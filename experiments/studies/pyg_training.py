@@ -64,7 +64,10 @@ def main() -> None:
             batch = batch.to(device)
             ended("wait")
             # With the counts, each layer leaves out the nodes that later ones do not need.
-            counts = {"num_sampled_nodes_per_hop": batch.num_sampled_nodes, "num_sampled_edges_per_hop": batch.num_sampled_edges}
+            counts = {
+                "num_sampled_nodes_per_hop": batch.num_sampled_nodes,
+                "num_sampled_edges_per_hop": batch.num_sampled_edges,
+            }
             out = model(batch.x.float(), batch.edge_index, **counts)
             loss = F.cross_entropy(out[: batch.batch_size], batch.y[: batch.batch_size])
             ended("forward")

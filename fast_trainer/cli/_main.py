@@ -66,7 +66,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"error: {place}{error.strerror or error}.", _BAD_INPUT)
     except MemoryError:
-        return _fail("error: out of memory; in training, set --memory-budget, or lower --batch-size, --fanouts or --prefetch.", _FAILED)
+        return _fail(
+            "error: out of memory; in training, set --memory-budget, or lower --batch-size, --fanouts or --prefetch.",
+            _FAILED,
+        )
     except KeyboardInterrupt:
         return _fail("interrupted", 128 + signal.SIGINT)
     finally:

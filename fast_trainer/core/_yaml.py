@@ -53,8 +53,6 @@ def plain(node: Any, depth: int = 0, words: Mapping[str, str] = _SPELLINGS) -> A
             raise InputError(f"The mapping at line {node.start_mark.line + 1} has a name twice.")
         return entries
     try:
-        return (
-            node.value if node.style else json.loads(words.get(node.value.lower(), node.value), parse_constant=str)
-        )
+        return node.value if node.style else json.loads(words.get(node.value.lower(), node.value), parse_constant=str)
     except ValueError:
         return node.value

@@ -9,6 +9,9 @@ from torch import Tensor
 from fast_trainer.memory._calls import Call, Layout, tensors_in
 from fast_trainer.memory._operators import Facts, facts_of
 
+# Smaller blocks come from glibc's heap, where a freed one stays resident and may not be reused.
+_LEAST_MAPPED = 32 << 20
+
 
 def _bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
@@ -43,13 +46,14 @@ def scratch_bytes(facts: Facts, tensors: Sequence[Tensor], new: int) -> int:
     if not tensors or not tensors[0].is_cpu:
         return 0
     if facts.name == "convolution":
-        # oneDNN works on copies in its own layout. The input's copy is gone before the result is copied back.
-        result = int(new * _padding(tensors[1].shape[0]))
-        return max(_blocked(tensors[0]) + result - new, result) + _bytes(tensors[1])
+        # oneDNN works on copies in its own layout. The input's copy is freed before the result is copied back.
+        given, result = _blocked(tensors[0]), int(new * _padding(tensors[1].shape[0]))
+        return max(given + result - (0 if given < _LEAST_MAPPED else new), result) + _bytes(tensors[1])
     if facts.name == "convolution_backward":
-        gradient, given, weight = tensors[:3]
-        is_strided = 2 * gradient.shape[2:].numel() < given.shape[2:].numel()
-        return _blocked(given) + max(_blocked(gradient), is_strided * _blocked(given)) + _bytes(weight)
+        # Each of the two gradients takes its own copies.
+        sizes = _blocked(tensors[0]), _blocked(tensors[1]), _bytes(tensors[2])
+        is_strided = 2 * tensors[0].shape[2:].numel() < tensors[1].shape[2:].numel()
+        return sum(sizes) + sum(size for size in sizes if size < _LEAST_MAPPED) + is_strided * sizes[1]
     if facts.name == "native_batch_norm_backward":
         return new
     if facts.name == "bernoulli_":

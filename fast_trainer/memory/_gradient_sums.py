@@ -25,5 +25,5 @@ def add(first: Any, second: Any, **options: Any) -> Tensor:
     ):
         return ADD(first, second, **options)
     storage = torch.from_numpy(WORKSPACE.acquire(first.nbytes).bytes()).untyped_storage()
-    out = first.new_empty(0).set_(storage, 0, first.shape)
+    out = first.new_empty(0).set_(storage, 0, first.shape, first.stride())
     return torch.ops.aten.add.out(first, second, **options, out=out)

@@ -35,7 +35,8 @@ class Residency:
             self._others = _private_bytes()
 
     def allocating(self, used: int, more: int) -> None:
-        self._headroom -= more
+        # Twice, in case the estimate is low.
+        self._headroom -= 2 * more
         if self._headroom >= 0 or self._others is None:
             return
         freed = _private_bytes() - used - self._others

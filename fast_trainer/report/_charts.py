@@ -6,7 +6,18 @@ from typing import NamedTuple
 
 from fast_trainer.report._html import Markup, tag
 
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#6b6b6b", "#8c564b", "#a6a600")
+_COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#7a5195",
+    "#6b6b6b",
+    "#8c564b",
+    "#a6a600",
+)
 _DASHES = ("solid", "dashed", "dotted")
 
 

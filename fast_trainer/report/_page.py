@@ -88,7 +88,11 @@ def _overview(runs: list[RunResults]) -> Markup:
         if run.summary is None:
             return "unfinished"
         scores, spread = run.summary.get(split, {}), run.summary.get("std", {}).get(split, {})
-        return written("", scores.get(_metric(run)), spread.get(_metric(run))) if is_number(scores.get(_metric(run))) else ""
+        return (
+            written("", scores.get(_metric(run)), spread.get(_metric(run)))
+            if is_number(scores.get(_metric(run)))
+            else ""
+        )
 
     rows = [
         [

@@ -67,7 +67,9 @@ def read_all(paths: Sequence[Path]) -> tuple[list[Sweep], list[RunResults]]:
         if (path / SWEEP_FILE).is_file():
             sweeps.append(sweep := _read_sweep(path / SWEEP_FILE))
             # Rows that one point gave share its run.
-            points = {row.run: row.labels for row in sweep.rows if row.run and RunFolder(path / row.run).record.is_file()}
+            points = {
+                row.run: row.labels for row in sweep.rows if row.run and RunFolder(path / row.run).record.is_file()
+            }
             prefix = f"{name}: " if len(paths) > 1 else ""
             runs += [read_run(path / run, prefix + (", ".join(labels) or name)) for run, labels in points.items()]
         else:

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from fast_trainer.data._arrays import offsets_of
 from fast_trainer.core._spreadsheets import FORMULA_START, PLAIN_NUMBER
+from fast_trainer.data._arrays import offsets_of
 from fast_trainer.data._contents import Contents
 from fast_trainer.data._texts import to_arrow
 
@@ -50,9 +50,7 @@ def _defused(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """`inert`, for a whole column."""
     if not pa.types.is_string(column.type):
         return column
-    risky = pc.and_not(
-        pc.match_substring_regex(column, FORMULA_START), pc.match_substring_regex(column, PLAIN_NUMBER)
-    )
+    risky = pc.and_not(pc.match_substring_regex(column, FORMULA_START), pc.match_substring_regex(column, PLAIN_NUMBER))
     return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
 
 

@@ -74,7 +74,9 @@ def test_training_and_its_report(sweep, cli, tmp_path):
 def test_slurm_jobs_keep_text_as_text(sweep, tmp_path):
     note = "a b'; touch stray; $(touch stray) `touch stray`"
     grid = {"case": {"=1+1": {"x": 1, "note": note}}}
-    study = json.dumps({"options": {"command": "score.py"}, "grid": grid, "slurm": {"time": "1:30:00", "requeue": True}})
+    study = json.dumps(
+        {"options": {"command": "score.py"}, "grid": grid, "slurm": {"time": "1:30:00", "requeue": True}}
+    )
     assert sweep(study, "--slurm")[0] == 0 and not (tmp_path / "calls").exists()
     (script,) = tmp_path.glob("out/jobs/*/job.sh")
     assert "#SBATCH --time=1:30:00\n#SBATCH --requeue\n" in script.read_text()
@@ -130,7 +132,10 @@ def test_the_shipped_studies_give_jobs_for_each_dataset(sweep, tmp_path, study, 
 
 @pytest.mark.parametrize(
     "study, setting, axis, labels",
-    [("inference", "inference=2,exact", "inference", ["2", "exact"]), ("cache", "cache_size=0.1", "cache", [*STRATEGIES.names(), "oracle"])],
+    [
+        ("inference", "inference=2,exact", "inference", ["2", "exact"]),
+        ("cache", "cache_size=0.1", "cache", [*STRATEGIES.names(), "oracle"]),
+    ],
 )
 def test_a_point_may_give_several_rows(sweep, tmp_path, study, setting, axis, labels):
     shutil.copytree(ROOT / "experiments" / "studies", tmp_path / "studies")

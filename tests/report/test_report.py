@@ -10,7 +10,7 @@ from fast_trainer.report._diagnosis import bottleneck
 from fast_trainer.report._results import RunResults
 from tests.helpers import ROOT, read_metrics, read_summary
 
-NASTY = "<img src=x onerror=alert(1)> \"a\" &amp; $b_$"
+NASTY = '<img src=x onerror=alert(1)> "a" &amp; $b_$'
 
 
 class Page(HTMLParser):
