@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fast_trainer.sampling._block import Block
     from fast_trainer.training._config import TrainConfig
     from fast_trainer.training._trainer import Trainer
+del TYPE_CHECKING
 
 __version__ = "0.1.0"
 

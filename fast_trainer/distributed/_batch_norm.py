@@ -86,11 +86,11 @@ def normalise_across_ranks(norm: _BatchNorm, x: Tensor, add_up: AddUp = _over_al
 
 
 class Synchronisable(_BatchNorm):
-    across_ranks = False
+    _across_ranks = False
 
     @property
     def _is_shared(self) -> bool:
-        return self.across_ranks and self.training and current_job().size > 1
+        return self._across_ranks and self.training and current_job().size > 1
 
     def forward(self, input: Tensor) -> Tensor:
         return normalise_across_ranks(self, input) if self._is_shared else super().forward(input)
@@ -116,5 +116,5 @@ def sync_batch_norm(model: Module) -> Module:
     for module in model.modules():
         module.__class__ = _SYNCHRONISABLE.get(type(module), type(module))  # type: ignore[arg-type]
         if isinstance(module, Synchronisable):
-            module.across_ranks = True
+            module._across_ranks = True
     return model

@@ -24,8 +24,8 @@ class LayeredModel(nn.Module):
         self, in_channels: int, hidden_channels: int, out_channels: int, num_layers: int, dropout: float = 0.5
     ) -> None:
         super().__init__()
-        self.sizes = (in_channels, hidden_channels, out_channels, num_layers)
-        self.dropout = nn.Dropout(dropout)
+        self._hidden_channels = hidden_channels
+        self._dropout = nn.Dropout(dropout)
         self.convs = nn.ModuleList()
         self._build([in_channels, *[hidden_channels] * num_layers], out_channels)
 
@@ -34,7 +34,7 @@ class LayeredModel(nn.Module):
         raise NotImplementedError
 
     def _with_dropout(self, relu: bool) -> Activation:
-        return Activation(relu, self.dropout.p if self.dropout.training else 0.0)
+        return Activation(relu, self._dropout.p if self._dropout.training else 0.0)
 
     def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
         """Layer i's output for the block's destinations."""

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fast_trainer.parallel._distribute import distribute, state_dict
     from fast_trainer.parallel._grid import Grid
     from fast_trainer.parallel._primitives import all_reduce, broadcast, halo_exchange, repartition, sum_reduce
+del TYPE_CHECKING
 
 __all__ = ["Grid", "all_reduce", "broadcast", "distribute", "halo_exchange", "repartition", "state_dict", "sum_reduce"]
 

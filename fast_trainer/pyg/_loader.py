@@ -23,14 +23,14 @@ _Sliced = tuple[Any, dict[str, Tensor]]
 
 @dataclass
 class _Pass(Iterator[Any]):
-    batches: Iterator[Any]
-    count: Callable[[], int]
+    _batches: Iterator[Any]
+    _count: Callable[[], int]
 
     def __next__(self) -> Any:
-        return next(self.batches)
+        return next(self._batches)
 
     def __len__(self) -> int:
-        return self.count()
+        return self._count()
 
 
 class NeighborLoader(loader.NeighborLoader):

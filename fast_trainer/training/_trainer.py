@@ -86,7 +86,7 @@ def _with_model(config: TrainConfig, model: nn.Module | str | None) -> TrainConf
     home, name = type(model).__module__.replace("__mp_main__", "__main__"), type(model).__qualname__
     for built_in, location in BUILT_IN_MODELS.items():
         if location == f"{home}:{name}" and isinstance(model, LayeredModel):
-            return dataclasses.replace(config, model=built_in, hidden=model.sizes[1], dropout=model.dropout.p)
+            return dataclasses.replace(config, model=built_in, hidden=model._hidden_channels, dropout=model._dropout.p)
     if home.startswith(PLUGIN_PREFIX):
         home = inspect.getfile(type(model))
     return dataclasses.replace(config, model=f"{home}:{name}")

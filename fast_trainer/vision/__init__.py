@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fast_trainer.vision._idle import BackgroundJob
     from fast_trainer.vision._problem import train
     from fast_trainer.vision._registry import build_model
+del TYPE_CHECKING
 
 __all__ = ["BackgroundJob", "CnnConfig", "build_model", "train"]
 
