@@ -48,6 +48,11 @@ class Features:
     def row_bytes(self) -> int:
         return self.width * STORAGE[self.dtype].itemsize
 
+    @property
+    def widening(self) -> str:
+        """The C++ core's name for what turns these rows into float32."""
+        return "none" if self.dtype == "float32" else self.dtype
+
     def part(self, number: int) -> np.ndarray:
         rows = self.parts[number]
         return rows() if callable(rows) else rows

@@ -35,7 +35,6 @@ class GpuAssembler:
     ) -> None:
         """The `hottest` of the own nodes go to the device, and the others are copied to pinned memory."""
         self._gpu, self._features, self._first_hop, self._num_own = gpu, features, first_hop, own.stop - own.start
-        self._widening = "none" if features.dtype == "float32" else features.dtype
         others = np.setdiff1d(np.arange(own.start, own.stop), hottest, assume_unique=True)
         place_of = np.empty(self._num_own, np.int64)
         place_of[hottest - own.start], place_of[others - own.start] = np.arange(len(hottest)), ~np.arange(len(others))
@@ -46,7 +45,7 @@ class GpuAssembler:
             self._cache = None if cache is None else gpu.upload(cache)
         parts = np.unique(features.book.owners(np.arange(own.start, own.stop))).tolist()
         own_rows = [np.zeros((0, features.row_bytes), np.uint8), *map(features.part, parts)]
-        self._twin: HostAssembler | None = HostAssembler(own_rows, cache, first_hop, self._widening)
+        self._twin: HostAssembler | None = HostAssembler(own_rows, cache, first_hop, features.widening)
 
     def __call__(self, sample: GpuSample, fetched: Fetched | None) -> GpuRows:
         with self._gpu.working():
@@ -67,7 +66,7 @@ class GpuAssembler:
             self._num_own,
             0 if self._cache is None else len(self._cache),
             width,
-            _native.Widening[self._widening],
+            _native.Widening[self._features.widening],
         )
         x, aggregate = gpu.empty(count, width, dtype=torch.float32), None
         gpu.kernels.gather_rows(x.numel(), tiers, address(rows), address(x))

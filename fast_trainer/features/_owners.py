@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fast_trainer import _native
-from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._timeline import ended
 from fast_trainer.data._arrays import native_table, rows_per_chunk
@@ -45,11 +44,10 @@ class _Orders(NamedTuple):
 
 
 class Owners:
-    def __init__(
-        self, features: Features, book: RangePartitionBook, job: Job, first_hop: FirstHop | None, max_idle_buffers: int
-    ) -> None:
-        self.id_dtype = index_dtype(book.total)
-        self.id_bytes = self.id_dtype.itemsize
+    def __init__(self, features: Features, job: Job, first_hop: FirstHop | None, prefetch: int) -> None:
+        book = features.book.merged(job.size)
+        self._id_dtype = index_dtype(book.total)
+        self.id_bytes = self._id_dtype.itemsize
         self._book, self._row_bytes, self._width = book, features.row_bytes, features.width
         self.sum_cost = (4 * features.width + self.id_bytes) / (features.row_bytes + self.id_bytes)
         self._job, self._channel, self._first_own = job, job.channel(), book.offsets[job.rank]
@@ -57,7 +55,7 @@ class Owners:
         self._table = native_table(self.own_rows)
         self._first_hop = None if first_hop is None else first_hop.native()
         self._answers = _native.BufferPool(1)
-        self._row_arrivals, self._sum_arrivals = (_native.BufferPool(max_idle_buffers) for _ in range(2))
+        self._row_arrivals, self._sum_arrivals = (_native.BufferPool(prefetch + 2) for _ in range(2))
 
     def rows_of(self, nodes: np.ndarray) -> np.ndarray:
         """Fetches distinct remote nodes, a bounded number at a time. All ranks must make the call."""
@@ -126,8 +124,8 @@ class Owners:
         if (header[:, -1] != marks).any():
             raise InputError("The ranks' loaders are at different epochs; call set_epoch alike on all of them.")
         by_owner = zip(*(pieces(*orders) for orders in wanted), strict=True)
-        incoming = [np.empty(total, self.id_dtype) for total in counts.sum(axis=1)]
-        self._channel.exchange([np.concatenate(nodes, dtype=self.id_dtype) for nodes in by_owner], incoming)
+        incoming = [np.empty(total, self._id_dtype) for total in counts.sum(axis=1)]
+        self._channel.exchange([np.concatenate(nodes, dtype=self._id_dtype) for nodes in by_owner], incoming)
         by_batch = zip(*map(pieces, incoming, counts), strict=True)
         return [_Orders(np.concatenate(nodes, dtype=np.int64), counts[:, i]) for i, nodes in enumerate(by_batch)]
 

@@ -17,7 +17,7 @@ from fast_trainer.features._remote import RemoteRows
 from fast_trainer.features._resident import ResidentRows, hottest_local
 from fast_trainer.loading._device import DevicePrefetcher, usable_device
 from fast_trainer.loading._gpu_producer import GpuProducer
-from fast_trainer.loading._producer import BatchProducer, Sources
+from fast_trainer.loading._producer import BatchProducer, Sources, prefetch_depth
 from fast_trainer.sampling import _gpu
 from fast_trainer.sampling._first_hop import FirstHop
 from fast_trainer.sampling._workload import Workload
@@ -80,7 +80,7 @@ class Loader:
         if not isinstance(dataset, Dataset):
             raise InputError(f"A Dataset is needed, not {type(dataset).__name__}; see Dataset.open and from_pyg.")
         contents, device = dataset._contents, usable_device(device)
-        job = self._job = current_job() if distributed else ALONE
+        job = current_job() if distributed else ALONE
         self._epoch = 0
         workload = self._workload = Workload(
             contents=contents,
@@ -99,11 +99,9 @@ class Loader:
             num_ranks=job.size,
         )
         num_threads = thread_count("num_threads", num_threads)
-        prefetch = num_threads + 1 if prefetch is None else whole(0)("prefetch", prefetch)
-        choice, device_fraction = (
-            CacheChoice(cache, cache_size, cache_window),
-            share("device_fraction", device_fraction),
-        )
+        prefetch = prefetch_depth(prefetch, num_threads)
+        choice = CacheChoice(cache, cache_size, cache_window)
+        device_fraction = share("device_fraction", device_fraction)
         if one_of("cpu", "cuda")("sampler", sampler) == "cuda":
             check_gpu_sampler(workload, device)
         first_hop = None if fuse is None else FirstHop.of(fuse, contents)
@@ -115,9 +113,7 @@ class Loader:
             )
         inputs, remote = contents.model_inputs if features else None, None
         if inputs is not None and workload.fetches:
-            remote = RemoteRows(
-                Owners(inputs, workload.owners, job, first_hop, prefetch + 2), choice.directory(workload)
-            )
+            remote = RemoteRows(Owners(inputs, job, first_hop, prefetch), choice.directory(workload))
         sources = Sources(
             graph=contents.graph,
             features=inputs,

@@ -11,6 +11,7 @@ import torch
 
 from fast_trainer import _native
 from fast_trainer.core._batch import Batch
+from fast_trainer.core._options import whole
 from fast_trainer.data._arrays import native_table
 from fast_trainer.data._contents import Ragged
 from fast_trainer.data._features import STORAGE, Features, as_tensor
@@ -25,7 +26,11 @@ from fast_trainer.sampling._first_hop import FirstHop
 from fast_trainer.sampling._queue import Prepared, Step, StepQueue
 
 # Besides those being prepared: the consumer's batch, its last one, and two on their way to a device.
-_BATCHES_IN_USE = 4
+BATCHES_IN_USE = 4
+
+
+def prefetch_depth(given: int | None, num_threads: int) -> int:
+    return num_threads + 1 if given is None else whole(0)("prefetch", given)
 
 
 class HostBatch(NamedTuple):
@@ -101,7 +106,7 @@ class BatchProducer:
     ) -> None:
         self.meter = Meter()
         self._sources, self._resident = sources, resident
-        mark_seeds, max_idle = sources.subgraphs is not None, prefetch + _BATCHES_IN_USE
+        mark_seeds, max_idle = sources.subgraphs is not None, prefetch + BATCHES_IN_USE
         table, remote, first_hop, self._tiers = None, sources.remote, sources.first_hop, None
         if (stored := sources.features) is not None:
             widening = "none" if stored.dtype == sources.x_dtype else stored.dtype

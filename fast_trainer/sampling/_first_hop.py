@@ -17,8 +17,7 @@ KINDS = ("mean", "sum", "weighted-sum", "gcn")
 class FirstHop:
     kind: str
     graph: Graph
-    stored: str
-    """The features' type."""
+    widening: str
 
     @classmethod
     def of(cls, kind: Any, contents: Contents) -> "FirstHop":
@@ -26,7 +25,7 @@ class FirstHop:
             raise InputError(f"The first hop is {shown(kind)}, but must be None or one of {', '.join(KINDS)}.")
         if contents.subgraphs is not None:
             raise InputError("Subgraphs cannot be fused, since a row's mark depends on its subgraph; do not fuse.")
-        return cls(kind, contents.graph, contents.model_inputs.dtype)
+        return cls(kind, contents.graph, contents.model_inputs.widening)
 
     @property
     def edge_weights(self) -> np.ndarray | None:
@@ -36,13 +35,9 @@ class FirstHop:
     def source_scale(self) -> np.ndarray | None:
         return self.graph.gcn_terms[0] if self.kind == "gcn" else None
 
-    @property
-    def widening(self) -> _native.Widening:
-        return _native.Widening["none" if self.stored == "float32" else self.stored]
-
     def native(self) -> _native.FirstHop:
-        mean = self.kind == "mean"
-        return _native.FirstHop(self.graph.native(), self.edge_weights, self.source_scale, mean, self.widening)
+        mean, stored = self.kind == "mean", _native.Widening[self.widening]
+        return _native.FirstHop(self.graph.native(), self.edge_weights, self.source_scale, mean, stored)
 
 
 def chosen_fusion(choice: str, model: Any, contents: Contents) -> str | None:

@@ -15,7 +15,7 @@ from fast_trainer.core._errors import InputError, TrainingError
 from fast_trainer.core._files import scratch_folder
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._dataset import Dataset
-from fast_trainer.distributed._job import Job, current_job
+from fast_trainer.distributed._job import current_job
 from fast_trainer.loading._loader import EvaluationLoader
 from fast_trainer.sampling._first_hop import chosen_fusion
 from fast_trainer.training._config import Sampling, TrainConfig
@@ -89,7 +89,7 @@ class Inference:
             layers = LayerwisePass(self.dataset._contents, Path(scratch), self.loader_options, self._shows_bar, job)
             for nodes, ranks, layer_outputs in layers.outputs(model, num_layers, examples, self.recode):
                 own = self._head(model, layer_outputs) if job.rank in ranks else None
-                yield _finite(Result(nodes, *self._joined(job, own, ranks)))
+                yield _finite(Result(nodes, *self._joined(own, ranks)))
 
     def check_layerwise(self) -> None:
         if self.dataset._contents.subgraphs is not None:
@@ -128,11 +128,12 @@ class Inference:
             for step, batch in zip(loader._workload.steps(0), batches, strict=True):
                 assert step.whole is not None
                 own = self._apply(batch) if batch.batch_size else None
-                yield _finite(Result(step.whole.examples, *self._joined(loader._job, own, step.whole.ranks)))
+                yield _finite(Result(step.whole.examples, *self._joined(own, step.whole.ranks)))
                 bar.update(batch.global_batch_size)
 
-    def _joined(self, job: Job, own: _Rows | None, ranks: np.ndarray) -> _Rows:
+    def _joined(self, own: _Rows | None, ranks: np.ndarray) -> _Rows:
         """Row i comes from ranks[i]."""
+        job = current_job()
         if job.size == 1 and own is not None:
             return own
         arrays = own and [rows.float().cpu().numpy() for rows in own if rows is not None]

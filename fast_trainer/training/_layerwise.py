@@ -21,7 +21,7 @@ from fast_trainer.distributed._job import Job
 from fast_trainer.features._owners import Owners
 from fast_trainer.features._remote import RemoteRows
 from fast_trainer.loading._device import DevicePrefetcher
-from fast_trainer.loading._producer import BatchProducer, Sources
+from fast_trainer.loading._producer import BatchProducer, Sources, prefetch_depth
 from fast_trainer.sampling._hops import Hop
 from fast_trainer.sampling._queue import Step
 
@@ -85,10 +85,10 @@ class LayerwisePass:
 
     def _batches(self, inputs: Features, nodes: np.ndarray) -> Generator[Batch, None, None]:
         job, options, remote = self.job, self.loader_options, None
-        prefetch = options["num_threads"] + 1 if options["prefetch"] is None else options["prefetch"]
+        prefetch = prefetch_depth(options["prefetch"], options["num_threads"])
         if job.size > 1 and len(inputs.book) > 1:
-            owners = inputs.book.merged(job.size)
-            remote = RemoteRows(Owners(inputs, owners, job, None, prefetch + 2), Directory(owners, job.rank))
+            directory: Directory[Any] = Directory(inputs.book.merged(job.size), job.rank)
+            remote = RemoteRows(Owners(inputs, job, None, prefetch), directory)
         sources = Sources(graph=self.contents.graph, features=inputs, remote=remote)
         steps = list(self._steps(nodes, inputs.width))
         steps += [Step(nodes[:0], [_ALL_NEIGHBOURS])] * (max(job.gather(len(steps))) - len(steps))

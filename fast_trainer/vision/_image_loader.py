@@ -25,7 +25,7 @@ from fast_trainer.features._owners import Fetched, Planned
 from fast_trainer.features._remote import RemoteRows
 from fast_trainer.features._tiers import FeatureTiers, Gathered
 from fast_trainer.loading._device import DevicePrefetcher
-from fast_trainer.loading._producer import HostBatch, Meter
+from fast_trainer.loading._producer import BATCHES_IN_USE, HostBatch, Meter
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.sampling._queue import Step
 from fast_trainer.sampling._schedule import SeedSchedule
@@ -36,7 +36,6 @@ from fast_trainer.vision._placement import BySamples
 
 # ImageNet's, for colour and for any other channels.
 _COLOUR, _GREY = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ((0.449,), (0.226,))
-_BATCHES_IN_USE = 4
 # So that Ctrl-C or a broken image need not wait for a whole cache to fill.
 _DECODED_TOGETHER = 256
 # By default, the caches of all ranks together take one of so many parts of a machine's memory.
@@ -123,7 +122,7 @@ class ImageLoader:
         )
         self._rows = HostAssembler([], files.filled_cache(), None, "none", max_idle_buffers=1)
         self._tiers = FeatureTiers(files, self._assemble, config.prefetch)
-        self._buffers = _native.BufferPool(config.prefetch + _BATCHES_IN_USE)
+        self._buffers = _native.BufferPool(config.prefetch + BATCHES_IN_USE)
         self._prefetcher, self._meter = DevicePrefetcher(device, config.device_prefetch), Meter()
 
     def __len__(self) -> int:
