@@ -129,6 +129,12 @@ def check_file_target(path: Path, suffixes: tuple[str, ...] | None, overwrite: b
         raise InputError(f"{path} already exists; pass --overwrite to replace it, or choose another name.")
 
 
+def check_room(needed: int, folder: Path, what: object) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(f"{what} needs {needed / 1e9:,.1f} GB, but the disk has {free / 1e9:,.1f} GB free.")
+
+
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other processes out of `folder`. The lock ends with its process, however that ends."""

@@ -9,8 +9,6 @@ from fast_trainer.data._labels import Labels
 from fast_trainer.training._inference import Result
 from fast_trainer.training._learner import Learner
 
-_LOWER_IS_BETTER = ("loss", "rmse", "mae")
-
 
 @torch.no_grad()
 def evaluate(
@@ -31,12 +29,3 @@ def evaluate(
         raise TrainingError("The evaluation loss is not finite; lower --lr, or rescale the features.")
     y_all = np.concatenate(labels)
     return {"count": len(y_all), "loss": loss / weight, **task.metrics(y_all, np.concatenate(kept))}
-
-
-def merit(scores: dict[str, Any], metric: str) -> tuple[float, float] | None:
-    """Orders results, higher being better. The loss breaks ties and stands in for an undefined metric."""
-    if scores["count"] == 0:
-        return None
-    if scores[metric] is None:
-        metric = "loss"
-    return (-scores[metric] if metric in _LOWER_IS_BETTER else scores[metric]), -scores["loss"]

@@ -27,6 +27,7 @@ from fast_trainer.training._monitor import StageTimer, peak_memory, training_bar
 from fast_trainer.training._reducers import GradientReducer, OptimizerState
 from fast_trainer.training._run_folder import TrialFolder
 from fast_trainer.training._selection import Standing
+from fast_trainer.training._torch_state import seed_torch
 
 # Reading a loss makes the host wait for the GPU, so several steps' losses are read together.
 _GPU_STEPS_BETWEEN_READS = 16
@@ -68,14 +69,6 @@ def check_callbacks(callbacks: Sequence[Any], *more_events: str) -> None:
     events = ("on_step", "on_epoch", *more_events)
     if not all(any(hasattr(callback, event) for event in events) for callback in callbacks):
         raise InputError(f"Each callback needs a method {' or '.join(events)}.")
-
-
-def seed_torch(key: int, device: torch.device) -> None:
-    # The CPU generator keeps only the low 32 bits of a seed; ours are mixed well enough for that.
-    torch.default_generator.manual_seed(key)
-    if device.type == "cuda":
-        torch.cuda.init()
-        torch.cuda.default_generators[device.index].manual_seed(key)
 
 
 class Loop:

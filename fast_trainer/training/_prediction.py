@@ -29,8 +29,8 @@ from fast_trainer.training._prediction_config import PredictConfig
 from fast_trainer.training._prediction_table import TABLE_SUFFIXES, prediction_rows, table_writer
 from fast_trainer.training._ranks import check_alike, check_launch
 from fast_trainer.training._recoding import recoder
-from fast_trainer.training._run import torch_settings
 from fast_trainer.training._run_folder import IMAGES, STREAMS, RunFolder
+from fast_trainer.training._torch_state import torch_settings
 
 
 def predict(run: Path, config: PredictConfig, out: Path, overwrite: bool) -> tuple[int, list[str]]:

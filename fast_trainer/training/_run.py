@@ -8,14 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import PathLike
 from fast_trainer.core._tensor_files import load_tensors, save_tensors
 from fast_trainer.core._timeline import recording, write_timeline
-from fast_trainer.core._workspace import WORKSPACE
 from fast_trainer.distributed._environment import restarted_job_began
 from fast_trainer.distributed._job import Job, current_job
 from fast_trainer.distributed._joining import job_from_environment
@@ -23,10 +21,11 @@ from fast_trainer.distributed._launch import launch, must_launch
 from fast_trainer.loading._device import usable_device
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.training._learner import Trainee, reset_parameters
-from fast_trainer.training._loop import Loop, Trial, seed_torch
+from fast_trainer.training._loop import Loop, Trial
 from fast_trainer.training._problem import Problem
 from fast_trainer.training._run_folder import RunFolder, TrialFolder
 from fast_trainer.training._summary import best_trial, combine_trials
+from fast_trainer.training._torch_state import seed_torch, torch_settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,16 +151,3 @@ def _conclude(run: RunFolder, trials: list[TrialFolder]) -> tuple[dict[str, Any]
         run.adopt(trials[best_trial(summaries)])
         run.write_summary(combine_trials(summaries))
     return run.read_summary(), load_tensors(run.weights)[0]
-
-
-@contextlib.contextmanager
-def torch_settings(threads: int | None, device: torch.device) -> Iterator[None]:
-    """Sets the thread count, and afterwards restores it and the caller's random state, and frees reused memory."""
-    before = torch.get_num_threads()
-    try:
-        torch.set_num_threads(threads or before)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        torch.set_num_threads(before)
-        WORKSPACE.release()

@@ -3,8 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fast_trainer.training._evaluation import merit
 from fast_trainer.training._loop_config import LoopConfig
+
+_LOWER_IS_BETTER = ("loss", "rmse", "mae")
+
+
+def merit(scores: dict[str, Any], metric: str) -> tuple[float, float] | None:
+    """Orders results, higher being better. The loss breaks ties and stands in for an undefined metric."""
+    if scores["count"] == 0:
+        return None
+    if scores[metric] is None:
+        metric = "loss"
+    return (-scores[metric] if metric in _LOWER_IS_BETTER else scores[metric]), -scores["loss"]
 
 
 @dataclass

@@ -21,10 +21,11 @@ from fast_trainer.models._streams import streams_of
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._learner import Trainee, summed
-from fast_trainer.training._loop import Validation, seed_torch
+from fast_trainer.training._loop import Validation
 from fast_trainer.training._ranks import check_gpus, check_same_options
 from fast_trainer.training._reducers import GradientReducer, replicated
 from fast_trainer.training._run_folder import STREAMS, RunRecord, TrialFolder, versions
+from fast_trainer.training._torch_state import seed_torch
 
 _METRIC = "metric_"
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from fast_trainer.training._evaluation import merit
+from fast_trainer.training._selection import merit
 
 _SPLITS = ("valid", "test")
 

@@ -12,6 +12,7 @@ import torch
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._options import not_negative
 from fast_trainer.core._timeline import span
+from fast_trainer.training._torch_state import forked_rng
 
 _SHORTEST_GAP = 0.001
 _REMEMBERED_STEPS = 5
@@ -49,11 +50,10 @@ class IdleGaps:
         lengths.append(ended - started if ended - back > _NO_WAIT else _BACK_OFF * min(ended - started, expected))
 
     def _tell(self, end: float) -> None:
-        gpus = [self._device] if self._device.type == "cuda" else []
-        for gpu in gpus:
-            torch.cuda.set_device(gpu)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
         # A GPU's autograd thread may be the one that is waiting.
-        with torch.random.fork_rng(gpus), torch.autograd.set_multithreading_enabled(False):
+        with forked_rng(self._device), torch.autograd.set_multithreading_enabled(False):
             for listener in self._listeners:
                 if (left := end - time.perf_counter()) > 0:
                     listener(left)

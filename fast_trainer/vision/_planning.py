@@ -17,7 +17,7 @@ from fast_trainer.core._options import whole
 from fast_trainer.distributed._job import current_job
 from fast_trainer.distributed._launch import launch
 from fast_trainer.loading._device import usable_device
-from fast_trainer.training._run import torch_settings
+from fast_trainer.training._torch_state import torch_settings
 from fast_trainer.vision._config import PlanConfig
 from fast_trainer.vision._costs import Costs
 from fast_trainer.vision._layers import Layer

@@ -24,6 +24,7 @@ from fast_trainer.training._loop import Validation, check_callbacks
 from fast_trainer.training._ranks import check_gpus, check_same_options
 from fast_trainer.training._run import Run, RunOrder
 from fast_trainer.training._run_folder import IMAGES, RunRecord, TrialFolder, versions
+from fast_trainer.training._torch_state import forked_rng
 from fast_trainer.vision._config import SYNTHETIC, CnnConfig
 from fast_trainer.vision._executor import Executor
 from fast_trainer.vision._idle import BackgroundJob
@@ -112,7 +113,7 @@ class _ImageProblem:
         assert isinstance(placements[0], BySamples)
         self._first_shares = placements[0]
         if self.config.background is not None and self._background is None:
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            with forked_rng(device):
                 self._background = BackgroundJob(background_named(self.config.background)())
             self._listeners.append(self._background.on_idle)
 

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fast_trainer.core._errors import InputError, first_line
+from fast_trainer.training._torch_state import forked_rng
 from fast_trainer.vision._layers import INPUT, Layer, evaluated, operation_of
 
 _SAMPLES = 2
@@ -18,7 +19,7 @@ _SAMPLE_WISE = (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.ReLU)
 def trace_layers(model: nn.Module, input_shape: Sequence[int]) -> list[Layer]:
     """The input comes first, and the scores last. They are the layers of training, whatever the model's mode."""
     was_training, like = model.training, next(model.parameters(), torch.zeros(()))
-    with torch.random.fork_rng([like.device] if like.is_cuda else []), torch.enable_grad():
+    with forked_rng(like.device), torch.enable_grad():
         # Models that override train() often return nothing from it.
         model.train()
         try:

@@ -1,13 +1,28 @@
+"""Zip archives and `.npz` files, unpacked safely."""
+
 import shutil
 import tempfile
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
 
 from fast_trainer.core._errors import InputError, first_line
+from fast_trainer.core._files import check_room
 from fast_trainer.data._arrays import CHUNK_BYTES, map_npy
-from fast_trainer.data.importers._download import ARCHIVE_ERRORS, check_room
+
+_ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """zipfile verifies each member's checksum, and keeps every member inside `folder`."""
+    try:
+        with zipfile.ZipFile(archive) as members:
+            check_room(sum(member.file_size for member in members.infolist()), folder, f"Unpacking {archive}")
+            members.extractall(folder)
+    except _ARCHIVE_ERRORS as error:
+        raise InputError(f"{archive} is damaged ({first_line(error)}); delete it to download it again.") from error
 
 
 class NpzArchive:
@@ -18,7 +33,7 @@ class NpzArchive:
         try:
             with zipfile.ZipFile(path) as archive:
                 self._members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-        except ARCHIVE_ERRORS as error:
+        except _ARCHIVE_ERRORS as error:
             raise InputError(f"{path} is truncated or not an .npz file ({first_line(error)}).") from error
 
     @property
@@ -40,7 +55,7 @@ class NpzArchive:
             try:
                 with zipfile.ZipFile(self.path) as archive, archive.open(self._members[name]) as member:
                     shutil.copyfileobj(member, unpacked, CHUNK_BYTES)
-            except ARCHIVE_ERRORS as error:
+            except _ARCHIVE_ERRORS as error:
                 raise InputError(f"{self.label(name)} is damaged ({first_line(error)}).") from error
             unpacked.flush()
             try:

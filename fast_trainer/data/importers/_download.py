@@ -1,13 +1,10 @@
-"""Downloads that go on where they broke off, and safe unpacking."""
+"""Downloads that go on where they broke off."""
 
 import http.client
 import re
-import shutil
 import time
 import urllib.error
 import urllib.request
-import zipfile
-import zlib
 from pathlib import Path
 
 from fast_trainer.core._errors import InputError, first_line
@@ -17,7 +14,6 @@ _TIMEOUT_SECONDS = 30
 _PAUSE_SECONDS = 0.5
 _TRIES_WITHOUT_PROGRESS = 3
 _BLOCK_BYTES = 1 << 20
-ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 
 
 def download(url: str, target: Path) -> None:
@@ -79,19 +75,3 @@ def _fetch_rest(url: str, partial: Path, validator: Path) -> None:
                 bar.update(file.write(block))
     if total is not None and _size(partial) < total:
         raise http.client.HTTPException(f"the connection closed after {_size(partial)} of {total} bytes")
-
-
-def check_room(needed: int, folder: Path, what: object) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise InputError(f"{what} needs {needed / 1e9:,.1f} GB, but the disk has {free / 1e9:,.1f} GB free.")
-
-
-def unpack(archive: Path, folder: Path) -> None:
-    """zipfile verifies each member's checksum, and keeps every member inside `folder`."""
-    try:
-        with zipfile.ZipFile(archive) as members:
-            check_room(sum(member.file_size for member in members.infolist()), folder, f"Unpacking {archive}")
-            members.extractall(folder)
-    except ARCHIVE_ERRORS as error:
-        raise InputError(f"{archive} is damaged ({first_line(error)}); delete it to download it again.") from error

@@ -22,8 +22,8 @@ from fast_trainer.data._edge_sorter import check_node_count
 from fast_trainer.data._features import check_table
 from fast_trainer.data._labels import labels_from_array
 from fast_trainer.data._splits import STANDARD_SPLITS, checked_splits
-from fast_trainer.data.importers._archive import NpzArchive
-from fast_trainer.data.importers._download import download, unpack
+from fast_trainer.data.importers._archive import NpzArchive, unpack
+from fast_trainer.data.importers._download import download
 from fast_trainer.data.importers._job import ImportJob, add_numbered_edges
 
 _Facts = dict[str, str]
