@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -28,6 +28,11 @@ class RangePartitionBook:
         """The earlier parts take what does not divide."""
         return cls.from_sizes(total // num_parts + (part < total % num_parts) for part in range(num_parts))
 
+    @classmethod
+    def in_proportion(cls, total: int, shares: Sequence[int]) -> "RangePartitionBook":
+        whole = cls.from_sizes(shares)
+        return cls(tuple(offset * total // whole.total for offset in whole.offsets))
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -41,6 +46,10 @@ class RangePartitionBook:
     @property
     def sizes(self) -> list[int]:
         return [stop - start for start, stop in pairwise(self.offsets)]
+
+    @property
+    def ranges(self) -> list[range]:
+        return [range(start, stop) for start, stop in pairwise(self.offsets)]
 
     def owners(self, ids: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, ids, "right") - 1

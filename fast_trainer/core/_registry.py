@@ -60,10 +60,10 @@ class Registry(Generic[T]):
             raise InputError(f"The {self._kind}'s module {home} failed to load: {cause}.") from error
 
 
-def absolute_name(name: str) -> str:
+def absolute_name(name: str, seen_from: Path = Path()) -> str:
     """The same plug-in's name from any working directory."""
     home, _, attribute = name.rpartition(":")
-    return f"{Path(home).resolve()}:{attribute}" if home.endswith(".py") else name
+    return f"{(seen_from / home).resolve()}:{attribute}" if home.endswith(".py") else name
 
 
 def plugin_files(pickled: bytes) -> list[Path]:

@@ -38,6 +38,10 @@ def must_launch(nproc: int) -> bool:
     return nproc > 1 and not has_process_group() and not names_a_job()
 
 
+def threads_of_a_rank(nproc: int) -> int:
+    return max(1, min(torch.get_num_threads(), usable_cores() // nproc))
+
+
 @dataclass(frozen=True)
 class _Ranks:
     """They meet through a file, so no port can clash."""
@@ -117,7 +121,7 @@ def _end(processes: list[Any]) -> None:
 
 def _run(rank: int, ranks: _Ranks) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK, LOCAL_RANK=str(rank))
-    torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // ranks.size)))
+    torch.set_num_threads(threads_of_a_rank(ranks.size))
     if ranks.prints_to_stderr:
         os.dup2(2, 1)
     watch, status = Watch(ranks.store(), rank, ranks.size, ranks.timeout, quiet=True), 0

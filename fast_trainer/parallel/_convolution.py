@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.parallel._census import take_census
-from fast_trainer.parallel._grid import Box, Grid
+from fast_trainer.parallel._grid import Box, Grid, shape_of, slices_of
 from fast_trainer.parallel._layer import SplitLayer, channel_holders, spread_over_channels
-from fast_trainer.parallel._transfer import Route, anchor, move, nothing, route_between, shape_of, slices_of, swap, tied
+from fast_trainer.parallel._transfer import Route, anchor, move, nothing, route_between, swap, tied
 from fast_trainer.parallel._window import Window, inputs_of, windows_of
 
 

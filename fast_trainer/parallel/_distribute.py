@@ -6,12 +6,11 @@ from fast_trainer.core._errors import InputError
 from fast_trainer.distributed._job import current_job
 from fast_trainer.parallel._batch_norm import SplitBatchNorm
 from fast_trainer.parallel._convolution import SplitConvolution
-from fast_trainer.parallel._grid import Grid, check_open
+from fast_trainer.parallel._grid import Grid, check_open, slices_of
 from fast_trainer.parallel._layer import SplitLayer
 from fast_trainer.parallel._linear import SplitLinear
 from fast_trainer.parallel._loss import ELEMENTWISE, OVER_CLASSES, SplitLoss
 from fast_trainer.parallel._pooling import SplitPooling
-from fast_trainer.parallel._transfer import slices_of
 
 _POOLS = {getattr(nn, f"{kind}Pool{axes}d"): (axes, kind == "Max") for kind in ("Max", "Avg") for axes in (1, 2, 3)}
 

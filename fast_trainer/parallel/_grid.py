@@ -2,7 +2,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import accumulate, product
+from itertools import product
 from typing import Any
 
 from fast_trainer import _native
@@ -13,6 +13,14 @@ from fast_trainer.distributed._job import current_job
 
 Box = tuple[range, ...]
 """A block of a whole tensor, as its indices along each axis."""
+
+
+def slices_of(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(axis.start, axis.stop) for axis in box)
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(map(len, box))
 
 
 class Grid:
@@ -56,7 +64,7 @@ class Grid:
     def slices(self, shape: Sequence[int]) -> tuple[slice, ...] | None:
         """This rank's part of a whole tensor of that shape, or None outside the grid."""
         box = self._tiles(shape).get(self._job.rank)
-        return None if box is None else tuple(slice(axis.start, axis.stop) for axis in box)
+        return None if box is None else slices_of(box)
 
     def close(self) -> None:
         self._is_closed = True
@@ -80,7 +88,7 @@ class Grid:
     def _book(self, axis: int, length: int) -> RangePartitionBook:
         if (sizes := self._sizes[axis]) is None:
             return RangePartitionBook.even(length, self._shape[axis])
-        return RangePartitionBook(tuple(int(end) * length // int(sum(sizes)) for end in accumulate(sizes, initial=0)))
+        return RangePartitionBook.in_proportion(length, sizes)
 
     def _tiles(self, shape: Sequence[int]) -> dict[int, Box]:
         if len(shape) != len(self._shape):
@@ -88,10 +96,7 @@ class Grid:
         return self._boxes([self._book(axis, length) for axis, length in enumerate(shape)])
 
     def _boxes(self, books: Sequence[RangePartitionBook]) -> dict[int, Box]:
-        return {
-            rank: tuple(range(book[k].start, book[k].stop) for book, k in zip(books, index, strict=True))
-            for rank, index in self._indices().items()
-        }
+        return dict(zip(self._ranks, product(*(book.ranges for book in books)), strict=True))
 
     def _first_along(self, axes: Collection[int]) -> "Grid":
         """The ranks whose index is 0 along these axes."""

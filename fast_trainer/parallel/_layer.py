@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.parallel._census import take_census
-from fast_trainer.parallel._grid import Box, Grid
-from fast_trainer.parallel._transfer import NOTHING, move, route_between, slices_of
+from fast_trainer.parallel._grid import Box, Grid, slices_of
+from fast_trainer.parallel._transfer import NOTHING, move, route_between
 
 
 class SplitLayer(nn.Module):
@@ -41,7 +41,7 @@ class SplitLayer(nn.Module):
 def channel_holders(grid: Grid, channels: int) -> dict[int, Box]:
     """Of the ranks that share a tile of axis 1, the first holds its parameters."""
     book, firsts = grid._book(1, channels), grid._first_along([0, *range(2, len(grid.shape))]).ranks
-    return {rank: (range(book[k].start, book[k].stop),) for k, rank in enumerate(firsts)}
+    return {rank: (own,) for rank, own in zip(firsts, book.ranges, strict=True)}
 
 
 def spread_over_channels(values: Tensor | None, grid: Grid, channels: int) -> Tensor | None:

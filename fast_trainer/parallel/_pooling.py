@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.parallel._census import take_census
-from fast_trainer.parallel._grid import Box, Grid
+from fast_trainer.parallel._grid import Box, Grid, shape_of
 from fast_trainer.parallel._layer import SplitLayer
-from fast_trainer.parallel._transfer import move, nothing, route_between, shape_of, tied
+from fast_trainer.parallel._transfer import move, nothing, route_between, tied
 from fast_trainer.parallel._window import inputs_of, output_shape, windows_of
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fast_trainer.parallel._census import Census
-from fast_trainer.parallel._grid import Box, Grid
+from fast_trainer.parallel._grid import Box, Grid, shape_of, slices_of
 
 NOTHING = (0,)
 """The shape on a rank that holds no tile."""
@@ -37,14 +37,6 @@ class Route:
 
     def reversed(self, shape: Sequence[int]) -> "Route":
         return Route(self.grid, self.receives, self.sends, tuple(shape), self.dtype)
-
-
-def slices_of(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(axis.start, axis.stop) for axis in box)
-
-
-def shape_of(box: Box) -> tuple[int, ...]:
-    return tuple(map(len, box))
 
 
 def route_between(census: Census, held: Mapping[int, Box], wanted: Mapping[int, Box], fill: float | None) -> Route:

@@ -69,7 +69,7 @@ def _graph(graph: Graph, order: np.ndarray, new_of: np.ndarray, scratch: Path) -
 def _features(features: Features, new_of: np.ndarray, book: RangePartitionBook, scratch: Path) -> Features:
     """Deals the rows into a file for each block of new numbers, then sorts each block: no read is random."""
     block_rows, storage = rows_per_chunk(features.row_bytes), STORAGE[features.dtype]
-    starts = [range(book[part].start, book[part].stop, block_rows) for part in range(len(book))]
+    starts = [nodes[::block_rows] for nodes in book.ranges]
     blocks = RangePartitionBook((*(start for of_part in starts for start in of_part), book.total))
     record = np.dtype([("node", np.int64), ("row", storage, (features.width,))])
 

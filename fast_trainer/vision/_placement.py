@@ -3,15 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, product
+from itertools import product
 
 from fast_trainer.core._book import RangePartitionBook
-
-Box = tuple[range, ...]
-
-
-def _ranges(book: RangePartitionBook) -> list[range]:
-    return [range(book[part].start, book[part].stop) for part in range(len(book))]
+from fast_trainer.parallel._grid import Box
 
 
 @dataclass(frozen=True)
@@ -30,11 +25,10 @@ class BySamples:
 
     def book(self, count: int) -> RangePartitionBook:
         """A short batch is shared in the same proportions."""
-        total = sum(self.counts)
-        return RangePartitionBook(tuple(end * count // total for end in accumulate(self.counts, initial=0)))
+        return RangePartitionBook.in_proportion(count, self.counts)
 
     def boxes(self, shape: Sequence[int]) -> dict[int, Box]:
-        rows = _ranges(self.book(shape[0]))
+        rows = self.book(shape[0]).ranges
         return {rank: (rows[rank], *map(range, shape[1:])) for rank in self.ranks}
 
 
@@ -46,7 +40,7 @@ class ByTiles:
     tiles: tuple[int, ...]
 
     def boxes(self, shape: Sequence[int]) -> dict[int, Box]:
-        axes = [_ranges(RangePartitionBook.even(*pair)) for pair in zip(shape, self.tiles, strict=True)]
+        axes = [RangePartitionBook.even(*pair).ranges for pair in zip(shape, self.tiles, strict=True)]
         return dict(zip(self.ranks, product(*axes), strict=True))
 
 

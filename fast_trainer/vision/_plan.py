@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._files import check_version, write_text
 from fast_trainer.core._options import text, whole
+from fast_trainer.core._registry import absolute_name
 from fast_trainer.vision._config import rank_count
 from fast_trainer.vision._documents import Entry, counts, list_of
 from fast_trainer.vision._layers import Layer
@@ -121,8 +122,7 @@ def plan_from(document: Any, path: Path) -> Plan:
         if layer_name in entries:
             raise entry.error("it is listed twice")
         entries[layer_name] = entry, _placement_of(entry, batch_size, num_ranks)
-    home, colon, attribute = name.rpartition(":")
-    name = f"{(path.resolve().parent / home).resolve()}{colon}{attribute}" if home.endswith(".py") else name
+    name = absolute_name(name, path.resolve().parent)
     return Plan(
         model=name,
         new_model=partial(build_model, name, shape, classes),

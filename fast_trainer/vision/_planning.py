@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from fast_trainer.core._errors import InputError, first_line, shown
-from fast_trainer.core._machine import usable_cores
 from fast_trainer.core._options import whole
 from fast_trainer.distributed._job import current_job
-from fast_trainer.distributed._launch import launch
+from fast_trainer.distributed._launch import launch, threads_of_a_rank
 from fast_trainer.loading._device import usable_device
 from fast_trainer.training._torch_state import torch_settings
 from fast_trainer.vision._config import PlanConfig
@@ -35,9 +34,7 @@ _STATED_LINK_LATENCY = 1e-4
 def make_plan(model: str, config: PlanConfig, out: Path) -> dict[str, Any]:
     """Writes the plan, and returns it beside data parallelism. In a job, all ranks measure together."""
     job, device, strategy = current_job(), usable_device(config.device), strategy_named(config.strategy)
-    threads = config.threads or (
-        None if job.size > 1 else max(1, min(torch.get_num_threads(), usable_cores() // config.ranks))
-    )
+    threads = config.threads or (None if job.size > 1 else threads_of_a_rank(config.ranks))
     with torch_settings(threads, device), _within_memory():
         layers = trace_layers(build_model(model, config.input_shape, config.classes).to(device), config.input_shape)
         check_scores(layers, config.classes)

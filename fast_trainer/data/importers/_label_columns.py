@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._labels import MAX_CLASSES, NO_CLASS, Labels, class_labels, labels_from_array
-from fast_trainer.data._splits import split_name
+from fast_trainer.data._splits import STANDARD_SPLITS, split_name
 from fast_trainer.data._texts import TextNumbers, first_occurrences
 from fast_trainer.data.importers._config import ImportConfig
 from fast_trainer.data.tables._cells import (
@@ -65,7 +65,7 @@ def splits_from_column(column: CodedColumn) -> dict[str, np.ndarray]:
         raise InputError(f"{column.place_of(_MOST_SPLITS)}: over {_MOST_SPLITS} split names; check --split-column.")
     names = [split_name(text.lower()) for text in texts.to_pylist()]
     found = [name for name in dict.fromkeys(names) if name not in NO_VALUE]
-    if found and not set(found) & {"train", "valid", "test"}:
+    if found and set(found).isdisjoint(STANDARD_SPLITS):
         raise InputError(
             f"{column.place_of(names.index(found[0]))}: the split is {shown(found[0])}, and no row is in "
             "train, valid or test; use those names, or check --split-column."
