@@ -133,9 +133,12 @@ def fingerprint_of(contents: Contents) -> str:
     return _Layout(contents).fingerprint(progress=False)
 
 
+def _is_dataset(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and (folder / "indptr.npy").is_file()
+
+
 def staged_dataset(path: Path, overwrite: bool) -> contextlib.AbstractContextManager[Path]:
-    is_dataset = lambda folder: (folder / MANIFEST).is_file() and (folder / "indptr.npy").is_file()  # noqa: E731
-    return staged_folder(path, partial(check_replaceable, overwrite=overwrite, kind="dataset", is_ours=is_dataset))
+    return staged_folder(path, partial(check_replaceable, overwrite=overwrite, kind="dataset", is_ours=_is_dataset))
 
 
 def write_contents(contents: Contents, folder: Path) -> None:

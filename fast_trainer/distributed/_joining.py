@@ -92,6 +92,7 @@ def own_connection(store: Any) -> Any:
 @contextlib.contextmanager
 def process_group(store: Any, rank: int, size: int, timeout: float, watch: Watch) -> Iterator[None]:
     """After a failure the group stays, since closing it would tell the others before the verdict does."""
+    # gloo would allow a rank that is still importing only `timeout`, and in `_fresh_keys` only rank 0 waits for all.
     store.set(f"started/{rank}", "1")
     deadline = time.monotonic() + max(timeout, _LEAST_START_SECONDS)
     while not store.check([f"started/{peer}" for peer in range(size)]) and time.monotonic() < deadline:

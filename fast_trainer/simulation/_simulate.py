@@ -1,13 +1,12 @@
 """Runs the real sampler and the real cache code for one rank after another, and counts."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from fast_trainer import _native
 from fast_trainer.cache._directory import Directory
 from fast_trainer.cache._names import LOOKAHEAD, ORACLE, STRATEGIES
 from fast_trainer.cache._ranking import capacity_of, ranking_of, remote_ranking
@@ -27,7 +26,7 @@ from fast_trainer.simulation._tally import Costs, Tally
 
 _MOST_DEFAULT_THREADS = 8
 _Tallies = dict[tuple[str, float], Tally]
-_Counter = tuple[Directory[None], Callable[[_native.FetchPlan], None]]
+_Counter = tuple[Directory[None], Tally]
 
 
 def simulate(dataset: Dataset, config: SimulateConfig) -> list[dict[str, Any]]:
@@ -131,24 +130,22 @@ class _RankSimulation:
         workload, window = self._workload, self._config.cache_window * looks_ahead
         directory = Directory[None](workload.owners, workload.rank, ranking, capacity_of(size, workload), window)
         tally.filled[workload.rank] = len(directory.first_held)
-        return directory, lambda plan: tally.add(workload.rank, plan)
+        return directory, tally
 
     def _sample(self, counters: list[_Counter], oracle: "_Oracle | None", on_batch: Callable[[], Any]) -> None:
+        rank = self._workload.rank
         for epoch in range(self._config.epochs):
             for prepared in self._queue.prepared(self._workload.steps(epoch)):
                 nodes, indptr = prepared.reads
-                for directory, count in counters:
-                    _count_all(directory.add(None, nodes, indptr, self._sum_cost), count)
+                for directory, tally in counters:
+                    for _, plan in directory.add(None, nodes, indptr, self._sum_cost):
+                        tally.add(rank, plan)
                 if oracle is not None:
                     oracle.add(nodes)
                 on_batch()
-            for directory, count in counters:
-                _count_all(directory.finish(), count)
-
-
-def _count_all(plans: Iterable[tuple[None, _native.FetchPlan]], count: Callable[[_native.FetchPlan], None]) -> None:
-    for _, plan in plans:
-        count(plan)
+            for directory, tally in counters:
+                for _, plan in directory.finish():
+                    tally.add(rank, plan)
 
 
 class _Oracle:

@@ -121,12 +121,10 @@ def _stored_name(name: str) -> str:
 
 
 def _checked(outputs: Any, num_seeds: int, width: int | None) -> Tensor:
-    if isinstance(outputs, Tensor) and outputs.ndim == 2:
-        if len(outputs) == num_seeds and width in (None, outputs.shape[1]):
-            return outputs
-        found = f"shape {list(outputs.shape)}"
-    else:
-        found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+    is_matrix = isinstance(outputs, Tensor) and outputs.ndim == 2
+    if is_matrix and len(outputs) == num_seeds and width in (None, outputs.shape[1]):
+        return outputs
+    found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
     raise InputError(
         f"The model returned {found}, but must return a row for each seed: [{num_seeds}, {width or 'any width'}]."
     )

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,6 @@ def is_salient_folder(folder: Path) -> bool:
 
 
 def _load(path: Path, required: bool = False) -> Any:
-    import zipfile
-
     import torch
 
     if not path.is_file():
