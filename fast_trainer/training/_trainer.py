@@ -51,7 +51,9 @@ class Trainer:
         if not isinstance(model, nn.Module | str | None):
             raise InputError(f"The model must be a torch.nn.Module or a name, not {type(model).__name__}.")
         check_callbacks(callbacks)
-        new_problem = partial(_problem_of, dataset, model, _with_model(config or TrainConfig(), model))
+        config = _with_model(config or TrainConfig(), model)
+        config = dataclasses.replace(config, cache=absolute_name(config.cache))
+        new_problem = partial(_problem_of, dataset, model, config)
         module = model if isinstance(model, nn.Module) else None
         self._run = Run(
             RunOrder(

@@ -80,6 +80,15 @@ def test_a_finished_run_can_be_extended(cli, tiny, tmp_path):
     assert results(tmp_path / "grown") == results(tmp_path / "whole")
 
 
+def test_a_run_with_its_own_cache_resumes_from_another_folder(cli, tiny, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("def degree(context): return context.indptr[1:] - context.indptr[:-1]")
+    monkeypatch.chdir(tmp_path)
+    cli("train", tiny, "--out", "run", *OPTIONS, "--epochs", 1, "--cache", "mine.py:degree")
+    monkeypatch.chdir(tmp_path / "run")
+    cli("train", tiny, "--out", ".", "--resume", "--epochs", 2)
+    assert len(read_metrics(tmp_path / "run")) == 2
+
+
 @pytest.fixture
 def run(cli, tiny, tmp_path):
     cli("train", tiny, "--out", tmp_path / "run", *OPTIONS, "--epochs", 1)
