@@ -9,6 +9,9 @@ from torch import Tensor
 from fast_trainer import _native
 from fast_trainer.models._workspace import matrix, new_matrix, runs_natively
 
+# Older releases fail in `embedding_bag` where only the weights need a gradient.
+_BAGS_NEED_LEARNED_ROWS = torch.__version__ < "2.7"
+
 
 class Aggregation(NamedTuple):
     """out[d, h] = scale[d] * (sum of edge_weights[e, h] * x[indices[e]] over d's edges) + own_weights[d, h] * x[d]
@@ -31,6 +34,8 @@ class Aggregation(NamedTuple):
         return self._apply(x, True)
 
     def plain(self, x: Tensor) -> Tensor:
+        if _BAGS_NEED_LEARNED_ROWS and self.edge_weights is not None and self.edge_weights.requires_grad:
+            x = x if x.requires_grad else x.detach().requires_grad_()
         columns = [None] if self.edge_weights is None else self.edge_weights.to(x.dtype).T.contiguous()
         sums = [
             F.embedding_bag(self.indices, x, self.indptr, mode="sum", per_sample_weights=w, include_last_offset=True)

@@ -1,7 +1,7 @@
 """A linear layer and its activation as one operator, whose weight gradient skips zeros."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, List  # noqa: UP035
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor
 from fast_trainer import _native
 from fast_trainer.models._activation import IDENTITY, Activation, bias_row, gate
 from fast_trainer.models._workspace import matrix, new_matrix, runs_natively
+
+# torch 2.4 infers an operator's schema only from this spelling.
+_Tensors = List[Tensor]  # noqa: UP006
 
 
 def dense(
@@ -47,7 +50,7 @@ def _inputs_by_head(inputs: list[Tensor], heads: int) -> list[list[np.ndarray]]:
 
 @torch.library.custom_op("fast_trainer::dense", mutates_args=(), device_types="cpu")
 def _dense(
-    inputs: list[Tensor], weight: Tensor, bias: Tensor | None, heads: int, relu: bool, dropout: float, key: int
+    inputs: _Tensors, weight: Tensor, bias: Tensor | None, heads: int, relu: bool, dropout: float, key: int
 ) -> Tensor:
     out, threads = new_matrix(len(inputs[0]), len(weight)), torch.get_num_threads()
     weights, biases, outs = (
@@ -63,7 +66,7 @@ def _dense(
 
 @torch.library.custom_op("fast_trainer::dense_weight_gradient", mutates_args=(), device_types="cpu")
 def _weight_gradient(
-    inputs: list[Tensor], gradient: Tensor, result: Tensor | None, heads: int, dropout: float
+    inputs: _Tensors, gradient: Tensor, result: Tensor | None, heads: int, dropout: float
 ) -> Tensor:
     """Its last column is the bias's."""
     out, threads = new_matrix(*_weight_gradient_shape(inputs, gradient, heads)), torch.get_num_threads()
