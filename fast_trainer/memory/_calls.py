@@ -27,12 +27,30 @@ class Layout(NamedTuple):
 def is_plain(tensor: Tensor) -> bool:
     """Whether a storage and a layout say all about it."""
     return (
-        tensor.layout is torch.strided
-        and type(tensor).__torch_dispatch__ is _NO_DISPATCH
+        type(tensor).__torch_dispatch__ is _NO_DISPATCH
+        and tensor.layout is torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and not tensor._is_zerotensor()
     )
+
+
+def parts_of(tensors: list[Tensor]) -> list[Tensor]:
+    """The tensors whose storages hold these ones' content."""
+    parts = []
+    for tensor in tensors:
+        if type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
+            names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
+            parts += parts_of(tensors_in([getattr(tensor, name) for name in names]))
+        elif tensor.layout is torch.sparse_coo:
+            parts += parts_of([tensor._indices(), tensor._values()])
+        elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            parts += parts_of([tensor.crow_indices(), tensor.col_indices(), tensor.values()])
+        elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            parts += parts_of([tensor.ccol_indices(), tensor.row_indices(), tensor.values()])
+        elif tensor.layout is torch.strided and (tensor.is_cpu or tensor.is_cuda) and not tensor._is_zerotensor():
+            parts.append(tensor)
+    return parts
 
 
 def tensors_in(argument: Any) -> list[Tensor]:

@@ -17,6 +17,10 @@ def _bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
+def _is_expanded(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
+
+
 def _padding(channels: int) -> float:
     """oneDNN keeps channels in blocks, except an image's few."""
     return -(-channels // 16) * 16 / channels if channels > 3 else 1
@@ -63,7 +67,7 @@ def scratch_bytes(facts: Facts, tensors: Sequence[Tensor], new: int) -> int:
     if facts.is_pointwise:
         return new if len({tensor.dtype for tensor in tensors if tensor.ndim}) > 1 else 0
     if facts.name.endswith(("mm", "_backward")):
-        return sum(_bytes(tensor) for tensor in tensors if tensor.layout is torch.strided and 0 in tensor.stride())
+        return sum(_bytes(tensor) for tensor in tensors if _is_expanded(tensor))
     return 0
 
 

@@ -1,5 +1,6 @@
 """Keeps a step's values within a limit. It only decides; a real step or a simulation carries that out."""
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -9,6 +10,10 @@ from fast_trainer.memory._values import Node, Value, chain_to, dependants, lose
 
 # A value that cannot be replayed is kept for the sake of one this many times as large.
 _WORTH_KEEPING = 16
+# A step that has broken its budget gets this much more, because the least memory takes the most time.
+_LEEWAY = 1.1
+# It gets that again and again once it has made this many replays for each operator.
+_THRASHING = 4
 
 
 class Effects(Protocol):
@@ -30,15 +35,15 @@ class Effects(Protocol):
 
 class Ledger:
     def __init__(
-        self, effects: Effects, limit: float, policy: Policy, swap_rate: float | None, leeway: float = 1.0
+        self, effects: Effects, limit: float, policy: Policy, swap_rate: float | None, budget: float = math.inf
     ) -> None:
-        """Where the limit cannot be kept, it becomes `leeway` times what was needed."""
-        self._effects, self._policy, self._swap_rate, self._leeway = effects, policy, swap_rate, leeway
+        """Where the limit cannot be kept, it becomes what was needed, with leeway if that is over `budget`."""
+        self._effects, self._policy, self._swap_rate, self._budget = effects, policy, swap_rate, budget
         self.limit, self.used, self.peak = limit, 0, 0
         self.values: list[Value] = []
         self.tickets: dict[int, Value] = {}
         self.events: list[Operator | Access] = []
-        self.num_operators = self._num_tickets = 0
+        self.num_operators = self._num_tickets = self._num_replays = 0
         self.planned_release: Callable[[Value], Victim | None] = lambda _: None
         self.on_eviction: Callable[[Victim], None] = lambda _: None
         # Dictionaries serve as sets with an order. The first has the resident values that only the ledger holds.
@@ -56,7 +61,7 @@ class Ledger:
         copied: list[Value] = []
         while True:
             self.make_room(need + sum(value.size for value in copied))
-            more = [v for v in map(self.values.__getitem__, overwritten) if v not in copied and self._must_keep(v)]
+            more = overwritten and self._must_copy([v for n in overwritten if (v := self.values[n]) not in copied])
             if not more:
                 return [value.number for value in copied]
             copied += more
@@ -125,6 +130,16 @@ class Ledger:
         self.events.append(Access("distrust", number))
         self.values[number].producer = None
 
+    def retire(self, number: int) -> bool:
+        """Gives up a value from outside that the program holds no more, unless replays may want it."""
+        value = self.values[number]
+        if any(v.tickets or (v.is_resident and v.size * _WORTH_KEEPING >= value.size) for v in dependants(value)):
+            return False
+        self.events.append(Access("retire", number))
+        value.is_live = value.is_resident = False
+        lose(value)
+        return True
+
     def prefetch(self, number: int) -> None:
         """Fetches a stored value as soon as it fits."""
         self._due[self.values[number]] = None
@@ -157,7 +172,7 @@ class Ledger:
     def _reach(self, level: int) -> None:
         self.peak = max(self.peak, level)
         if level > self.limit:
-            self.limit = level * self._leeway
+            self.limit = level * _LEEWAY if level > self._budget else level
 
     def _must_keep(self, value: Value, least_gain: float = _WORTH_KEEPING) -> bool:
         """Whether it is the only way back to an absent value, or a cheap way to let a resident one go."""
@@ -165,6 +180,15 @@ class Ledger:
             other.tickets if other.is_absent else other.is_resident and other.size >= least_gain * max(value.size, 1)
             for other in dependants(value)
         )
+
+    def _must_copy(self, overwritten: list[Value]) -> list[Value]:
+        """They go together, so none can serve as the way back to another's dependants."""
+        for value in overwritten:
+            value.is_resident = False
+        needed = [value for value in overwritten if self._must_keep(value)]
+        for value in overwritten:
+            value.is_resident = True
+        return needed
 
     def _settle(self, value: Value) -> None:
         if value in self._idle and not (value.tickets or value.locks or self._must_keep(value)):
@@ -192,7 +216,7 @@ class Ledger:
         if spare is None and (victim := choose_victim(candidates, self.tickets, self._policy, self._swap_rate)):
             self._evict(victim)
             return True
-        spare = spare or next((value for value in unsaved if not self._must_keep(value, float("inf"))), None)
+        spare = spare or next((value for value in unsaved if not self._must_keep(value, math.inf)), None)
         if spare is not None:
             self._free(spare)
         return spare is not None
@@ -239,6 +263,10 @@ class Ledger:
     def _recompute(self, target: Value) -> None:
         """Replays each call of the chain once. The saved values that it passes stay while there is room."""
         chain = sorted(chain_to([target]), key=lambda node: node.index)
+        self._num_replays += len(chain)
+        if self.peak > self._budget and self._num_replays > _THRASHING * self.num_operators:
+            self._num_replays -= self.num_operators
+            self.limit *= _LEEWAY
         for node in chain:
             for read in node.reads:
                 read.locks += 1
@@ -257,6 +285,9 @@ class Ledger:
         consumed = [value for value in node.overwritten if is_spent(value) and value.is_recoverable]
         need = sum(node.operator.sizes) + node.operator.scratch - sum(value.size for value in consumed)
         self.make_room(need)
+        if not all(value.is_recoverable for value in consumed):
+            # Making room has cost one of them its source.
+            return self._replay(node)
         self._reach(self.used + need)
         wanted = [v for v in node.results if v.producer is node and v.is_absent and (v.locks or v.tickets)]
         self._effects.replay(node, consumed, wanted)

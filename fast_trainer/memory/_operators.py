@@ -13,6 +13,10 @@ _FILLING = {"bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_"
 # Their schemas do not say that they update the running statistics.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _STATISTICS_UPDATES = {"batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
+# In inference mode, these arrive whole.
+_STATISTICS_UPDATES |= {"batch_norm", "instance_norm", "_batch_norm_impl_index"}
+# They draw their dropout from a state of their own. The last four arrive whole only in inference mode.
+_RECURRENT = {"_cudnn_rnn", "miopen_rnn", "lstm", "gru", "rnn_relu", "rnn_tanh"}
 _BLANKS = {"zeros", "ones", "full", "clone"}
 
 
@@ -25,6 +29,8 @@ class Facts:
     is_pure: bool
     """Running it again gives the same results, and running it on shapes alone is harmless."""
     is_replayable: bool
+    resizes: bool
+    """It may enlarge what it writes."""
     fills: bool
     """It does not read what it overwrites."""
     is_blank: bool
@@ -54,7 +60,8 @@ def facts_of(function: Any) -> Facts:
         is_view=function.is_view or (torch.Tag.inplace_view in tags and not resizes),
         written=written,
         is_pure=is_pure,
-        is_replayable=is_pure and not (resizes or "empty" in name or name in _STATISTICS_UPDATES),
+        is_replayable=is_pure and not (resizes or "empty" in name or name in _STATISTICS_UPDATES | _RECURRENT),
+        resizes=resizes,
         fills=name in _FILLING,
         is_blank=name.removeprefix("new_").removesuffix("_like") in _BLANKS or name in ("zero_", "fill_"),
         is_batch_norm=name in _BATCH_NORMS,

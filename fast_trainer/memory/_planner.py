@@ -16,6 +16,7 @@ from fast_trainer.memory._guide import Guide
 from fast_trainer.memory._ledger import Ledger
 from fast_trainer.memory._plan import Plan
 from fast_trainer.memory._planning import least_limit, make_plan, policies_for
+from fast_trainer.memory._quirks import uncompiled
 from fast_trainer.memory._residency import Residency
 from fast_trainer.memory._step import Step
 from fast_trainer.memory._storages import Storages
@@ -24,10 +25,9 @@ from fast_trainer.memory._trace import Trace
 
 # The rest of the budget is for the allocator's rounding and for errors in the estimates of scratch memory.
 _USABLE = 0.97
-# A step that has broken its budget gets this much more, because the least memory takes the most time.
-_LEEWAY = 1.1
 # For batches that differ, in the budget that an error names and before a plan is made again.
 _MARGIN = 1.1
+_RAISE = 1.03
 # The first step's times include warming up.
 _TIMED_STEPS = 2
 
@@ -73,12 +73,12 @@ class Planner:
         policy = Policy(max_depth=self._max_depth) if self._plan is None else self._plan._schedule.policy
         swap_rate, is_timed = self._swap_rate(), self._steps < _TIMED_STEPS
         storages = Storages(SwapSpace(self._scratch), self._residency)
-        ledger = Ledger(storages, self._limit, policy, swap_rate, _LEEWAY)
+        ledger = Ledger(storages, self._limit, policy, swap_rate, self._budget)
         guide = Guide(self._plan, ledger)
         self._residency.begin_step()
         self._is_stepping = True
         try:
-            with Step(ledger, storages, guide, is_timed).watching():
+            with uncompiled(), Step(ledger, storages, guide, is_timed).watching():
                 yield
         finally:
             self._is_stepping = False
@@ -86,7 +86,12 @@ class Planner:
         is_over = ledger.peak > self._budget
         if is_timed or is_over or not guide.has_followed or guide.scale > _MARGIN:
             trace = Trace(tuple(ledger.events), swap_rate)
-            self._plan_again(trace, policies_for(trace, self._max_depth) if is_timed or is_over else [policy])
+            policies = policies_for(trace, self._max_depth) if is_timed or is_over else [policy]
+            # A step that has kept its budget is never refused.
+            plan = make_plan(trace, self._limit, policies, self._budget if is_over else math.inf)
+            if plan is None:
+                raise self._refusal(trace, policies)
+            self._plan = plan
             if is_over and guide.has_followed:
                 warnings.warn(
                     f"A step took {binary_size(ledger.peak)}, over its budget of {binary_size(self._budget)}, "
@@ -104,15 +109,15 @@ class Planner:
             self._swap_rates[device] = measure_swap_rate(self._scratch, device)
         return self._swap_rates[device]
 
-    def _plan_again(self, trace: Trace, policies: list[Policy]) -> None:
-        plan = make_plan(trace, self._limit, policies)
-        if plan.peak > self._budget:
-            least = math.ceil(_MARGIN * least_limit(trace, self._limit, policies[0]) / _USABLE)
-            unit, name = (1 << 20, "MiB") if least >= 16 << 20 else (1 << 10, "KiB")
-            count = math.ceil(least / unit)
-            raise BudgetError(
-                f"The step does not fit a memory budget of {binary_size(self._budget)}; raise it to {count * unit} "
-                f"bytes ({count}{name}), or take a smaller batch.",
-                count * unit,
-            )
-        self._plan = plan
+    def _refusal(self, trace: Trace, policies: list[Policy]) -> BudgetError:
+        least = math.ceil(_MARGIN * least_limit(trace, self._limit, policies[0]) / _USABLE)
+        unit, name = (1 << 20, "MiB") if least >= 16 << 20 else (1 << 10, "KiB")
+        count = math.ceil(least / unit)
+        # Greedy plans can fail with more room where they succeed with less.
+        while not any(make_plan(trace, int(count * unit * _USABLE), [policy], count * unit) for policy in policies):
+            count = math.ceil(_RAISE * count)
+        return BudgetError(
+            f"The step does not fit a memory budget of {binary_size(self._budget)}; raise it to {count * unit} "
+            f"bytes ({count}{name}), or take a smaller batch.",
+            count * unit,
+        )

@@ -13,6 +13,8 @@ from fast_trainer.memory._trace import Trace
 _WEIGHTS = ((0.5, 0.5), (0.1, 0.0), (0.1, 0.5), (0.02, 0.25), (0.5, 0.0), (1.0, 1.0), (0.25, 1.0))
 # Planning takes time in proportion to the policies, and more than that to the operators.
 _OPERATORS_TO_SIMULATE = 8_000
+# For each operator. In its very least memory, a deep model's replays grow with the square of its depth.
+_MOST_REPLAYS = 16
 
 
 def policies_for(trace: Trace, max_depth: int | None) -> list[Policy]:
@@ -20,16 +22,18 @@ def policies_for(trace: Trace, max_depth: int | None) -> list[Policy]:
     return [Policy(merging, patience, max_depth) for merging, patience in _WEIGHTS[:count]]
 
 
-def make_plan(trace: Trace, limit: int, policies: Sequence[Policy]) -> Plan:
-    """The fastest of the greedy plans. If none keeps the limit, the one that comes closest."""
+def make_plan(trace: Trace, limit: int, policies: Sequence[Policy], ceiling: float = math.inf) -> Plan | None:
+    """The fastest of the greedy plans. If none keeps the limit, the one that comes closest, up to `ceiling`."""
     unplanned = best = Simulation(trace, math.inf, Schedule(policies[0])).run()
     if unplanned.ledger.peak > limit:
         trials = (
-            Simulation(trace, limit, schedule).run()
+            Simulation(trace, limit, schedule).run(ceiling=ceiling)
             for policy in policies
-            for schedule in _schedules(trace, limit, policy, unplanned)
+            for schedule in _schedules(trace, limit, policy, unplanned, ceiling)
         )
         best = min(trials, key=lambda trial: (max(trial.ledger.peak, limit), trial.seconds))
+        if best.ledger.peak > ceiling:
+            return None
     releases, remaining = {}, unplanned.ledger.peak
     for number, is_swapped in best.schedule.releases.items():
         size = best.ledger.values[number].size
@@ -52,20 +56,27 @@ def make_plan(trace: Trace, limit: int, policies: Sequence[Policy]) -> Plan:
 
 def least_limit(trace: Trace, limit: int, policy: Policy) -> int:
     """A limit above a failed one that evicting on demand keeps."""
-    while (peak := Simulation(trace, limit, Schedule(policy)).run().ledger.peak) > limit:
-        limit = max(peak, math.ceil(1.01 * limit))
-    return limit
+    replays = _MOST_REPLAYS * len(trace.operators)
+    while True:
+        trial = Simulation(trace, limit, Schedule(policy)).run(replays=replays)
+        if trial.replays > replays:
+            limit = math.ceil(1.1 * max(trial.ledger.peak, limit))
+        elif trial.ledger.peak > limit:
+            limit = max(trial.ledger.peak, math.ceil(1.01 * limit))
+        else:
+            return limit
 
 
-def _schedules(trace: Trace, limit: int, policy: Policy, unplanned: Simulation) -> Iterator[Schedule]:
+def _schedules(trace: Trace, limit: int, policy: Policy, unplanned: Simulation, ceiling: float) -> Iterator[Schedule]:
     """After the swaps that cost no time, the rest is chosen all at the peak, or else as memory runs out."""
     swaps = _hidden_swaps(trace, limit, policy, unplanned)
     at_peak = unplanned.levels.index(max(unplanned.levels))
     chooser = Simulation(trace, math.inf, swaps).run(until_operator=at_peak)
     chooser.ledger.limit = limit
-    chooser.ledger.make_room(trace.operators[at_peak].new_bytes + trace.operators[at_peak].scratch)
+    operator = trace.operators[at_peak]
+    chooser.ledger.make_room(operator.new_bytes + operator.grown + operator.scratch)
     yield Schedule(policy, chooser.first_evictions, swaps.prefetches)
-    yield Schedule(policy, Simulation(trace, limit, swaps).run().first_evictions, swaps.prefetches)
+    yield Schedule(policy, Simulation(trace, limit, swaps).run(ceiling=ceiling).first_evictions, swaps.prefetches)
 
 
 def _hidden_swaps(trace: Trace, limit: int, policy: Policy, unplanned: Simulation) -> Schedule:

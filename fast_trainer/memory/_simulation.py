@@ -38,9 +38,14 @@ class Simulation:
         self._stored_at = self._fetched_at = 0.0
         self._arrivals: dict[Value, float] = {}
 
-    def run(self, until_operator: int | None = None) -> "Simulation":
+    def run(
+        self, until_operator: int | None = None, ceiling: float = math.inf, replays: float = math.inf
+    ) -> "Simulation":
+        """Gives up above `ceiling` bytes or `replays`, because a limit that is too low takes the longest."""
         ledger = self.ledger
         for event in self._trace.events:
+            if ledger.peak > ceiling or self.replays > replays:
+                break
             if not isinstance(event, Operator):
                 if event.kind == "use":
                     self.used_before.setdefault(ledger.tickets[event.argument].number, ledger.num_operators)
@@ -54,7 +59,8 @@ class Simulation:
     def _operate(self, operator: Operator) -> None:
         for number in self.schedule.prefetches.get(self.ledger.num_operators, ()):
             self.ledger.prefetch(number)
-        copied = self.ledger.prepare(operator.overwritten, operator.new_bytes + operator.scratch + operator.kept)
+        need = operator.new_bytes + operator.grown + operator.scratch + operator.kept
+        copied = self.ledger.prepare(operator.overwritten, need)
         for value in self.ledger.record(operator, copied):
             self.made_by[value.number] = operator.name
         self.seconds += operator.seconds

@@ -1,28 +1,48 @@
 """Watches a real step's operators and saved tensors, and tells the ledger of them."""
 
 import contextlib
+import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.memory._calls import Call, Draw, Recipe, is_plain, tensors_in
+from fast_trainer.memory._calls import Call, Draw, Recipe, is_plain, parts_of, tensors_in
 from fast_trainer.memory._forecast import new_bytes, scratch_bytes
-from fast_trainer.memory._gradient_sums import ADD, add
 from fast_trainer.memory._guide import Guide
 from fast_trainer.memory._ledger import Ledger
 from fast_trainer.memory._operators import Facts, facts_of
+from fast_trainer.memory._quirks import (
+    COPIES_IN_PRODUCT_NODES,
+    PRODUCTS,
+    is_replacing_buckets,
+    leave_if_in_product_node,
+    run,
+)
 from fast_trainer.memory._saved import Saved, Ticket
 from fast_trainer.memory._storages import Storages
 from fast_trainer.memory._trace import Operator
 
 _IS_TRAINING = 5
 _RUNNING_STATISTICS = slice(3, 5)
+# Storages from outside that the program has dropped are looked for whenever this share of the limit has come in.
+_ADMITTED_BETWEEN_SWEEPS = 1 / 64
+
+
+class _Operands(NamedTuple):
+    call: Call
+    tensors: list[Tensor]
+    is_plain_call: bool
+    numbers: list[int]
+    reads: tuple[int, ...]
+    overwritten: tuple[int, ...]
+    statistics: list[Tensor]
 
 
 class Step(TorchDispatchMode):
@@ -30,10 +50,14 @@ class Step(TorchDispatchMode):
         """Without `takes_times`, an operator that the plan foresees gets its traced time."""
         super().__init__()
         self._ledger, self._storages, self._guide, self._takes_times = ledger, storages, guide, takes_times
-        self._thread = threading.get_ident()
+        self._thread: int | None = threading.get_ident()
+        self._admitted = 0
+        _steps.add(self)
         # Tickets are dropped at any moment, also while the ledger is at work.
         self._dropped: list[int] = []
         self._unread: set[int] = set()
+        self._products: dict[int, int] = {}
+        """The size of each one's input."""
         self._left: dict[int, UntypedStorage] | None = None
         """After the step: the storages of the tickets that remain."""
 
@@ -53,7 +77,7 @@ class Step(TorchDispatchMode):
             self._left = {
                 ticket: held[value.number]
                 for ticket, value in self._ledger.tickets.items()
-                if value.is_resident and ticket not in dropped
+                if value.number in held and ticket not in dropped
             }
             self._storages.close()
 
@@ -62,19 +86,33 @@ class Step(TorchDispatchMode):
         # The threads of a process group inherit this mode.
         if facts.is_view or threading.get_ident() != self._thread or self._left is not None:
             return function(*args, **kwargs)
+        if facts.name == "empty" and is_replacing_buckets():
+            return function(*args, **kwargs)
         self._catch_up()
-        ledger, storages = self._ledger, self._storages
+        return self._operate(facts, self._operands(facts, function, args, kwargs), args, kwargs)
+
+    def _operands(self, facts: Facts, function: Any, args: Any, kwargs: Any) -> _Operands:
         written = [
             t for at, name in facts.written for t in tensors_in(args[at] if at < len(args) else kwargs.get(name))
         ]
-        statistics, replayed_args = [], args
-        if facts.is_batch_norm and args[_IS_TRAINING]:
-            statistics, replayed_args = tensors_in(args[_RUNNING_STATISTICS]), (*args[:3], None, None, *args[5:])
-        call, tensors = Call.of(function, replayed_args, kwargs)
+        # They are the last tensors, and no result depends on their content. A replay gets blanks of their type.
+        statistics = tensors_in(args[_RUNNING_STATISTICS]) if facts.is_batch_norm and args[_IS_TRAINING] else []
+        call, tensors = Call.of(function, args, kwargs)
         numbers = [self._number(tensor) for tensor in tensors if is_plain(tensor)]
-        overwritten = tuple(dict.fromkeys(self._number(t) for t in written + statistics if is_plain(t)))
         is_plain_call = len(numbers) == len(tensors)
-        reads = tuple(dict.fromkeys(numbers[1:] if facts.fills and is_plain_call and _is_whole(args[0]) else numbers))
+        if not is_plain_call:
+            numbers, written, statistics = (
+                [*map(self._number, parts_of(tensors))],
+                *map(parts_of, (written, statistics)),
+            )
+        overwritten = tuple(dict.fromkeys(map(self._number, written + statistics)))
+        first_read = 1 if facts.fills and is_plain_call and _is_whole(args[0]) else 0
+        reads = tuple(dict.fromkeys(numbers[first_read : len(numbers) - len(statistics)]))
+        return _Operands(call, tensors, is_plain_call, numbers, reads, overwritten, statistics)
+
+    def _operate(self, facts: Facts, operands: _Operands, args: Any, kwargs: Any) -> Any:
+        call, tensors, is_plain_call, numbers, reads, overwritten, statistics = operands
+        ledger, storages = self._ledger, self._storages
         is_replayable = (
             facts.is_replayable
             and is_plain_call
@@ -84,16 +122,20 @@ class Step(TorchDispatchMode):
 
         twin = self._guide.expect(facts.name, reads)
         expected = self._forecast(facts, call, tensors, twin, is_plain_call)
+        if facts.resizes and is_plain_call:
+            expected += self._forecast_growth(facts, call, overwritten, twin)
         draw = Draw.before(args, kwargs, tensors) if facts.is_random and is_replayable else None
         kept = 0 if draw is None else draw.state.nbytes
         copied = ledger.prepare(overwritten, expected + scratch_bytes(facts, tensors, expected) + kept)
         copies = {number: storages.held[number].clone() for number in copied}
         is_timed = twin is None or self._takes_times
         started = _now(is_timed)
-        returned = (add if function is ADD else function)(*args, **kwargs)
+        returned = run(call.function, args, kwargs, tensors, is_plain_call)
         seconds = _now(is_timed) - started if twin is None or is_timed else twin.seconds * self._guide.scale
 
         results = tensors_in(returned)
+        if not all(map(is_plain, results)):
+            results, is_replayable = parts_of(results), False
         fresh = self._new_storages(results)
         made = [*(storages.held.pop(number) for number in overwritten), *fresh.values()]
         storages.held |= copies
@@ -102,13 +144,18 @@ class Step(TorchDispatchMode):
             recipe = Recipe(call, numbers, list(fresh), draw, torch.is_grad_enabled())
             storages.recipes[ledger.num_operators] = recipe, [storage.device for storage in made[: len(overwritten)]]
         scratch = scratch_bytes(facts, tensors, sum(sizes[len(overwritten) :]))
-        operator = Operator(facts.name, reads, overwritten, sizes, scratch, seconds, is_replayable and bool(made), kept)
+        grown = self._growth(overwritten, sum(sizes[: len(overwritten)])) if facts.resizes else 0
+        operator = Operator(
+            facts.name, reads, overwritten, sizes, scratch, seconds, is_replayable and bool(made), kept, grown
+        )
         for value, storage in zip(ledger.record(operator, copied), made, strict=True):
             storages.hand_out(value.number, storage, value.is_outside)
             if value.producer is not None and storage.resizable():
                 self._unread.add(value.number)
         for tensor in statistics:
             ledger.distrust(self._number(tensor))
+        if facts.name in PRODUCTS and is_plain_call:
+            self._products[len(ledger.values) - 1] = tensors[0].nbytes
         self._guide.observe(operator)
         return returned
 
@@ -127,25 +174,40 @@ class Step(TorchDispatchMode):
                 return exact
         if twin is not None:
             return guess + guess // 4
-        return max((tensor.untyped_storage().nbytes() for tensor in tensors if is_plain(tensor)), default=0)
+        return max((tensor.untyped_storage().nbytes() for tensor in parts_of(tensors)), default=0)
+
+    def _forecast_growth(self, facts: Facts, call: Call, overwritten: tuple[int, ...], twin: Operator | None) -> int:
+        if twin is not None and not twin.grown:
+            return 0
+        exact = new_bytes(call) if facts.is_pure else None
+        if exact is not None:
+            return self._growth(overwritten, exact)
+        return 0 if twin is None else int(1.25 * twin.grown * self._guide.scale)
+
+    def _growth(self, overwritten: tuple[int, ...], size: int) -> int:
+        return max(0, size - sum(self._ledger.values[number].size for number in overwritten))
 
     def _new_storages(self, results: list[Tensor]) -> dict[int, UntypedStorage]:
         """By position among the results."""
         fresh: dict[int, UntypedStorage] = {}
         for position, result in enumerate(results):
-            if is_plain(result):
-                storage = result.untyped_storage()
-                if storage._cdata not in self._storages.numbers and all(
-                    storage._cdata != other._cdata for other in fresh.values()
-                ):
-                    fresh[position] = storage
+            storage = result.untyped_storage()
+            if storage._cdata not in self._storages.numbers and all(
+                storage._cdata != other._cdata for other in fresh.values()
+            ):
+                fresh[position] = storage
         return fresh
 
     def _number(self, tensor: Tensor) -> int:
         storage = tensor.untyped_storage()
         number = self._storages.numbers.get(storage._cdata)
         if number is None:
-            number = self._ledger.admit(storage.nbytes())
+            size = storage.nbytes()
+            self._admitted += size
+            if self._admitted > self._ledger.limit * _ADMITTED_BETWEEN_SWEEPS:
+                self._admitted = 0
+                self._storages.release_outside(self._ledger.retire)
+            number = self._ledger.admit(size)
             self._storages.hand_out(number, storage, is_outside=True)
         elif number in self._unread:
             self._unread.remove(number)
@@ -167,9 +229,10 @@ class Step(TorchDispatchMode):
             self._left.pop(ticket, None)
 
     def _pack(self, tensor: Tensor) -> Saved:
+        # A wrapper subclass has no content without its own dispatch.
+        if self._left is not None or threading.get_ident() != self._thread or not is_plain(tensor):
+            return Saved(tensor)
         with torch._C._DisableTorchDispatch():
-            if self._left is not None or threading.get_ident() != self._thread or not is_plain(tensor):
-                return Saved(tensor)
             number = self._number(tensor)
             if self._ledger.values[number].is_outside:
                 return Saved(tensor)
@@ -180,15 +243,36 @@ class Step(TorchDispatchMode):
         if not isinstance(saved, Ticket):
             return saved.tensor
         with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-            if self._left is None:
-                self._catch_up()
-                number = self._ledger.use(saved.number)
-                storage = self._storages.held[number]
-                self._storages.hand_out(number, storage, is_outside=False)
-                return saved.layout.on(storage)
-            if saved.number not in self._left:
+            if self._left is not None:
+                if saved.number in self._left:
+                    return saved.layout.on(self._left[saved.number])
                 raise InputError("The step has ended and evicted this tensor; call backward() inside `planner.step()`.")
-            return saved.layout.on(self._left[saved.number])
+            self._catch_up()
+            number = self._ledger.use(saved.number)
+            storage = self._storages.held[number]
+            self._storages.hand_out(number, storage, is_outside=False)
+            tensor = saved.layout.on(storage)
+        if number in self._products and leave_if_in_product_node():
+            self._record_unwatched(COPIES_IN_PRODUCT_NODES * self._products[number])
+        return tensor
+
+    def _record_unwatched(self, scratch: int) -> None:
+        operator = Operator("prod_backward", (), (), (), scratch, 0.0, False)
+        self._guide.expect(operator.name, ())
+        self._ledger.record(operator, self._ledger.prepare((), scratch))
+        self._guide.observe(operator)
+
+
+_steps: "weakref.WeakSet[Step]" = weakref.WeakSet()
+
+
+def _stop_watching() -> None:
+    """A forked process, such as a loader's worker, inherits the mode and the scratch file."""
+    for step in _steps:
+        step._thread = None
+
+
+os.register_at_fork(after_in_child=_stop_watching)
 
 
 def _is_whole(tensor: Tensor) -> bool:

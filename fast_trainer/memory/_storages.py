@@ -1,16 +1,24 @@
 """The storages behind a real step's values, and the ledger's decisions carried out on them."""
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import UntypedStorage
 
+from fast_trainer.core._errors import TrainingError
 from fast_trainer.memory._calls import Recipe
 from fast_trainer.memory._residency import Residency
 from fast_trainer.memory._swapping import SwapSpace, new_storage
 from fast_trainer.memory._values import Node, Value
 
-_use_count = torch._C._storage_Use_Count
+
+def _read_use_count(address: int) -> int:
+    """For torch's older CPU builds. The count follows the object's table of virtual functions."""
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+_use_count = getattr(torch._C, "_storage_Use_Count", _read_use_count)
 
 
 def _count_when_unshared() -> int:
@@ -19,6 +27,15 @@ def _count_when_unshared() -> int:
 
 
 _UNSHARED = _count_when_unshared()
+
+
+def _check_sizes(node: Node, values: list[Value], storages: Iterable[UntypedStorage]) -> None:
+    """torch would enlarge a storage that is too small for a layout, and go on with whatever is there."""
+    if any(storage.nbytes() < value.size for value, storage in zip(values, storages, strict=True)):
+        raise TrainingError(
+            f"The operator {node.operator.name} cannot be recomputed, because a storage was shrunk or a setting of "
+            "torch was changed within the step; avoid that, or pass max_depth=0 to swap only."
+        )
 
 
 class Storages:
@@ -44,6 +61,12 @@ class Storages:
             del self.numbers[address]
             yield self._live.pop(address)
 
+    def release_outside(self, may_go: Callable[[int], bool]) -> None:
+        """Offers the values from outside that the program has let go of."""
+        for address, number in list(self.numbers.items()):
+            if address not in self._live and _use_count(address) <= _UNSHARED and may_go(number):
+                del self.numbers[address], self.held[number]
+
     def close(self) -> None:
         self._swap.close()
         for table in (self.held, self.numbers, self.recipes, self._live):
@@ -59,6 +82,7 @@ class Storages:
     def replay(self, node: Node, consumed: list[Value], wanted: list[Value]) -> None:
         recipe, devices = self.recipes[node.index]
         given = {read.number: self.held[read.number] for read in node.reads}
+        _check_sizes(node, node.reads, given.values())
         for value, device in zip(node.overwritten, devices, strict=True):
             if value in consumed:
                 del self.held[value.number]
@@ -66,6 +90,7 @@ class Storages:
                 is_read = value.number in given
                 given[value.number] = given[value.number].clone() if is_read else new_storage(value.size, device)
         made = [*(given[value.number] for value in node.overwritten), *recipe.replay(given)]
+        _check_sizes(node, node.results, made)
         for value, storage in zip(node.results, made, strict=True):
             if value in wanted:
                 self.held[value.number] = storage

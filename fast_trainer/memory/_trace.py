@@ -22,6 +22,8 @@ class Operator(NamedTuple):
     is_replayable: bool
     kept: int = 0
     """Bytes that a replay needs until the step ends."""
+    grown: int = 0
+    """Bytes that it adds to the storages that it overwrites."""
 
     @property
     def new_bytes(self) -> int:
@@ -31,7 +33,7 @@ class Operator(NamedTuple):
 class Access(NamedTuple):
     """The name of a method of the ledger, and its argument."""
 
-    kind: Literal["admit", "save", "use", "drop", "let_go", "distrust"]
+    kind: Literal["admit", "save", "use", "drop", "let_go", "distrust", "retire"]
     argument: int
 
 

@@ -65,9 +65,7 @@ def _dense(
 
 
 @torch.library.custom_op("fast_trainer::dense_weight_gradient", mutates_args=(), device_types="cpu")
-def _weight_gradient(
-    inputs: _Tensors, gradient: Tensor, result: Tensor | None, heads: int, dropout: float
-) -> Tensor:
+def _weight_gradient(inputs: _Tensors, gradient: Tensor, result: Tensor | None, heads: int, dropout: float) -> Tensor:
     """Its last column is the bias's."""
     out, threads = new_matrix(*_weight_gradient_shape(inputs, gradient, heads)), torch.get_num_threads()
     gradients, results = _by_head(matrix(gradient), heads), _by_head(matrix(result), heads)

@@ -66,12 +66,10 @@ def read_all(paths: Sequence[Path]) -> tuple[list[Sweep], list[RunResults]]:
     for path, name in zip(paths, _short_names(paths), strict=True):
         if (path / SWEEP_FILE).is_file():
             sweeps.append(sweep := _read_sweep(path / SWEEP_FILE))
-            # Rows that one point gave share its run.
-            points = {
-                row.run: row.labels for row in sweep.rows if row.run and RunFolder(path / row.run).record.is_file()
-            }
-            prefix = f"{name}: " if len(paths) > 1 else ""
-            runs += [read_run(path / run, prefix + (", ".join(labels) or name)) for run, labels in points.items()]
+            for run, labels in _runs_of(sweep).items():
+                if RunFolder(path / run).record.is_file():
+                    own_name = ", ".join([name, *labels] if len(paths) > 1 else labels)
+                    runs.append(read_run(path / run, own_name or name))
         else:
             runs.append(read_run(path, name))
     return sweeps, runs
@@ -86,6 +84,15 @@ def read_run(path: Path, name: str) -> RunResults:
     if summary is not None and not (_are_scores(summary.get("test")) and isinstance(summary.get("selected_by"), str)):
         raise InputError(f"{folder.summary} is damaged: it has no test scores.")
     return RunResults(name, record.model, record.task, record.dataset, options, list(filter(None, histories)), summary)
+
+
+def _runs_of(sweep: Sweep) -> dict[str, list[str]]:
+    """Each run's folder, with the labels that its rows share."""
+    runs: dict[str, list[str]] = {}
+    for row in sweep.rows:
+        if row.run:
+            runs[row.run] = [label for label in runs.get(row.run, row.labels) if label in row.labels]
+    return runs
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from fast_trainer.memory._eviction import Policy
 from fast_trainer.memory._planning import least_limit, make_plan, policies_for
+from fast_trainer.memory._simulation import Schedule, Simulation
 from fast_trainer.memory._trace import Access, Operator, Trace
 
 SIZE = 1000
@@ -84,3 +85,18 @@ def test_a_plan_depends_only_on_its_trace():
 def test_a_long_chain_in_a_fifth_of_its_memory_costs_about_one_more_forward_pass():
     plan = planned(chain([1] * 100), 20)
     assert plan.peak <= 20 * SIZE and plan._replays <= 90
+
+
+def test_hopeless_plans_are_given_up():
+    assert make_plan(chain([1] * 6, fixed={0, 1, 2, 3}), 3 * SIZE, [Policy()], ceiling=4 * SIZE) is None
+
+
+def test_the_least_limit_of_a_deep_model_does_not_take_quadratic_time():
+    trace = chain([1] * 100)
+    assert make_plan(trace, least_limit(trace, 0, Policy()), [Policy()])._replays <= 16 * len(trace.operators)
+
+
+def test_a_step_that_has_broken_its_budget_stops_thrashing():
+    simulation = Simulation(chain([1] * 150), 0, Schedule(Policy()))
+    simulation.ledger._budget = 0
+    assert simulation.run().replays <= 12 * 300

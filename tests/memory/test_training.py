@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fast_trainer as ft
-from tests.memory.measures import assert_identical, mlp, results_of_step
+from tests.memory.measures import assert_identical, least_budget, mlp, results_of_step
 from tests.vision.cnn_helpers import write_plan
 
 
@@ -36,6 +36,24 @@ def steps_under_ddp(swap):
 @pytest.mark.parametrize("swap", [False, True])
 def test_ddp_with_a_budget_for_each_rank(on_ranks, swap):
     assert max(on_ranks(2, steps_under_ddp, swap)) < 0.7
+
+
+def steps_with_large_parameters():
+    def step(model, planner):
+        model.zero_grad()
+        with planner.step():
+            model(torch.ones(4, 256)).sum().backward()
+
+    def wrapped():
+        return DistributedDataParallel(mlp(8, 256), gradient_as_bucket_view=True)
+
+    planner, model = ft.memory.Planner(least_budget(lambda planner: step(wrapped(), planner))), wrapped()
+    for _ in range(3):
+        step(model, planner)
+
+
+def test_the_budget_that_the_first_step_names_holds_when_ddp_rebuilds_its_buckets(on_ranks):
+    on_ranks(2, steps_with_large_parameters)
 
 
 def test_the_flag_names_a_budget_that_gives_the_same_run(cli, tiny, tmp_path):

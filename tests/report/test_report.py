@@ -50,7 +50,7 @@ def report(cli, tmp_path):
 
 def test_the_page_has_the_runs_figures_and_loads_nothing(report, run):
     page = report(run, ROOT / "tests/fixtures/version-1/run")
-    assert f"{read_summary(run)['test']['accuracy']:.3f}" in page.text
+    assert f"{read_summary(run)['test']['accuracy']:.4f}" in page.text
     assert all(part in page.text for part in ("Training loss", "Validation accuracy", "of the time", "no traffic"))
     assert "svg" in page.tags and all(link.startswith("#") for link in page.links)
 
