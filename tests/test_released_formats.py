@@ -2,6 +2,8 @@
 
 import csv
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -34,3 +36,12 @@ def test_the_run_predicts_the_same_and_resumes(cli, version_1):
     before = read_metrics(run)
     cli("train", dataset, "--out", run, "--resume", "--epochs", 3)
     assert read_metrics(run)[:-1] == before
+
+
+def test_a_sweep_and_its_study_open(cli, tmp_path):
+    sweep = shutil.copytree(ROOT / "tests" / "fixtures" / "sweep-version-1", tmp_path / "sweep")
+    cli("report", sweep, "--out", tmp_path / "page.html")
+    assert "1.45 ± 0.05" in (tmp_path / "page.html").read_text()
+    driver = [sys.executable, ROOT / "experiments" / "sweep.py", sweep / "study.yaml"]
+    subprocess.run([*driver, "--out", sweep, "--slurm"], check=True)
+    assert len(list(sweep.glob("jobs/*/job.sh"))) == 12
