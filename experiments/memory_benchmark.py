@@ -114,6 +114,16 @@ def dense_study(build, arguments):
     compare({name: [run] * arguments.steps for name, run in contenders.items()}, arguments.rounds)
 
 
+def watching_study(build):
+    """The same operators on a tiny batch, where the planner's own time is not lost in the noise."""
+    model, x, y = build()
+    x = x[:2, :, :32, :32] if x.ndim == 4 else x[:2]
+    planner = ft.memory.Planner("1TB", swap=False)
+    step = partial(step_of, model, partial(model, x), y[:2])
+    extra = [measured([partial(step, planner)])[0] - measured([step])[0] for _ in range(32)][2:]
+    print(f"watching a step takes {1000 * statistics.median(extra):.0f} ms")
+
+
 def graph_study(arguments):
     dataset = ft.Dataset.open(arguments.model)
     model = ft.build_model("sage-res-inception", dataset.in_channels, 256, dataset.num_classes, num_layers=3)
@@ -138,14 +148,18 @@ def main():
     parser.add_argument("model", help="mlp, resnet50, or a dataset for sage-res-inception")
     parser.add_argument("--shares", type=float, nargs="*", default=[2, 0.75, 0.5, 0.35, 0.25])
     parser.add_argument("--segments", type=int, nargs="+", default=[3, 4, 5, 6, 8, 12])
+    parser.add_argument("--watching", action="store_true", help="time only the planner's own work")
     parser.add_argument("--steps", type=int, default=2, help="steps in a row, in each turn")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    if build := {"mlp": mlp, "resnet50": resnet50}.get(arguments.model):
-        dense_study(build, arguments)
-    else:
+    build = {"mlp": mlp, "resnet50": resnet50}.get(arguments.model)
+    if build is None:
         graph_study(arguments)
+    elif arguments.watching:
+        watching_study(build)
+    else:
+        dense_study(build, arguments)
 
 
 if __name__ == "__main__":
