@@ -24,9 +24,12 @@ def bottleneck(run: RunResults) -> str:
     stages["model"] = stages.pop("forward") + stages.pop("backward")
     # Unlike the model's own time, a wait can be removed altogether.
     largest = "wait" if stages["wait"] >= 0.25 * total else max(stages, key=stages.__getitem__)
+    recomputing = (
+        ". If --memory-budget is tight, a larger one recomputes less" if run.options.get("memory_budget") else ""
+    )
     what, cure = {
         "wait": _waiting(run),
-        "model": ("goes to the model's forward and backward passes", _faster_model(run)),
+        "model": ("goes to the model's forward and backward passes", _faster_model(run) + recomputing),
         "optimizer": ("goes to the optimizer", _fewer_steps(run)),
         "other": ("passes between steps, in bookkeeping or waiting for other ranks", _fewer_steps(run)),
         "validation": ("goes to validation", _faster_validation(run)),
@@ -67,8 +70,6 @@ def _less_traffic(options: dict[str, Any]) -> str:
 
 
 def _faster_model(run: RunResults) -> str:
-    if run.options.get("memory_budget"):
-        return "a larger --memory-budget recomputes less"
     if not _is_on_gpu(run):
         smaller = "" if run.task in (IMAGES, STREAMS) else ", or lower --fanouts or --hidden"
         return f"use a GPU with --device cuda{smaller}"

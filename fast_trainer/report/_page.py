@@ -103,7 +103,7 @@ def _overview(runs: list[RunResults]) -> Markup:
             score(run, "test"),
             str(max(map(len, run.histories), default=0)),
             written("", run.mean("seconds")) if run.histories else "",
-            binary_size(max((epoch.get("peak_memory_bytes", 0) for epoch in run.epochs), default=0)),
+            binary_size(max(epoch.get("peak_memory_bytes", 0) for epoch in run.epochs)) if run.histories else "",
         ]
         for style, run in enumerate(runs)
     ]
