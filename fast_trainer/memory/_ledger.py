@@ -6,7 +6,7 @@ from typing import Protocol
 
 from fast_trainer.memory._eviction import Policy, Victim, choose_victim
 from fast_trainer.memory._trace import Access, Operator
-from fast_trainer.memory._values import Node, Value, chain_to, dependants, lose
+from fast_trainer.memory._values import Node, Value, chain_to, dependants, fullest_point, lose
 
 # A value that cannot be replayed is kept for the sake of one this many times as large.
 _WORTH_KEEPING = 16
@@ -260,9 +260,24 @@ class Ledger:
                 self._fetch(value)
             self._effects.wait(value)
 
+    def _fitting_chain(self, target: Value) -> list[Node]:
+        """A chain holds its sources until it reads them. Where they leave it no room, it takes in their own chains."""
+        while True:
+            chain = sorted(chain_to([target]), key=lambda node: node.index)
+            need, waiting = fullest_point(chain)
+            sources = [value for value in waiting if value in self._idle]
+            if self.used - sum(value.size for value in self._idle) + need <= self.limit:
+                return chain
+            victim = choose_victim(sources, self.tickets, self._policy, self._swap_rate)
+            if victim is None:
+                return chain
+            self._evict(victim)
+            if victim.value.is_resident:
+                self._free(victim.value)
+
     def _recompute(self, target: Value) -> None:
         """Replays each call of the chain once. The saved values that it passes stay while there is room."""
-        chain = sorted(chain_to([target]), key=lambda node: node.index)
+        chain = self._fitting_chain(target)
         self._num_replays += len(chain)
         if self.peak > self._budget and self._num_replays > _THRASHING * self.num_operators:
             self._num_replays -= self.num_operators

@@ -54,6 +54,22 @@ def chain_to(values: list[Value], stops_at_saved: bool = False) -> set[Node]:
     return nodes
 
 
+def fullest_point(chain: list[Node]) -> tuple[int, list[Value]]:
+    """The most bytes that a replay must hold beside the live values, and the resident sources that it reads later."""
+    last_reads = {read: at for at, node in enumerate(chain) for read in node.reads if not read.is_live}
+    held = sum(value.size for value in last_reads if value.is_resident)
+    most = fullest = 0
+    for at, node in enumerate(chain):
+        spent = [read for read in node.reads if last_reads.get(read) == at]
+        reused = sum(value.size for value in spent if value in node.overwritten)
+        if (need := held + sum(node.operator.sizes) + node.operator.scratch - reused) > most:
+            most, fullest = need, at
+        held += sum(result.size for result in node.results if result.is_absent and result in last_reads)
+        held -= sum(value.size for value in spent if value.is_resident or not value.is_stored)
+    later = [value for value, at in last_reads.items() if at > fullest and value not in chain[fullest].reads]
+    return most, [value for value in later if value.is_resident]
+
+
 def dependants(value: Value, newest: float = float("inf")) -> Iterator[Value]:
     """The values, up to the number `newest`, whose chains start from this one."""
     seen: set[Node] = set()

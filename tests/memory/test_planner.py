@@ -11,6 +11,9 @@ from torch import nn
 
 import fast_trainer as ft
 from fast_trainer.core._options import byte_count
+from fast_trainer.memory._eviction import Policy
+from fast_trainer.memory._simulation import Schedule, Simulation
+from fast_trainer.memory._trace import Operator, Trace
 from tests.helpers import ROOT, needs_gpu, needs_linux, random_dataset
 from tests.memory.measures import allocated_peak, assert_identical, least_budget, mlp, results_of_step
 
@@ -216,3 +219,15 @@ def test_on_a_gpu(swap):
     before = torch.cuda.memory_allocated()
     results_of_step(model, planner, x)
     assert torch.cuda.max_memory_allocated() - before <= 10 * 64 * ACTIVATION
+
+
+@pytest.mark.parametrize("slow", [30, 1000])
+def test_a_chain_sheds_the_sources_that_leave_it_no_room(slow):
+    planner = ft.memory.Planner("1GB", swap=False)
+    results_of_step(mlp(dropout=0.5), planner, X)
+    events = tuple(
+        event._replace(seconds=slow if event.name == "bernoulli_" else 1) if isinstance(event, Operator) else event
+        for event in planner.plan._trace.events
+    )
+    simulation = Simulation(Trace(events, None), 9 * ACTIVATION, Schedule(Policy(0.02, 0))).run()
+    assert simulation.ledger.peak <= 9 * ACTIVATION
