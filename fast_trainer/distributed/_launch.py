@@ -1,6 +1,9 @@
 """Starts ranks on this machine, and sees that none outlives the job."""
 
+import atexit
 import contextlib
+import gc
+import io
 import multiprocessing
 import os
 import pickle
@@ -148,6 +151,18 @@ def _run(rank: int, ranks: _Ranks) -> None:
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
             os._exit(status)  # A broken group's destructor can wait for ever.
+        atexit.register(_exit_without_teardown)
+
+
+def _exit_without_teardown() -> None:
+    """A thread of the process group that asks for the GIL during the interpreter's teardown aborts the process."""
+    atexit.unregister(_exit_without_teardown)
+    atexit._run_exitfuncs()
+    for thing in gc.get_objects():
+        if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(Exception):
+                thing.flush()
+    os._exit(0)
 
 
 def _is_orphan() -> bool:

@@ -1,5 +1,6 @@
 """Whole jobs, started as users start them. Each must end, say why, and leave nothing behind."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -16,6 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 import fast_trainer as ft
+from fast_trainer.distributed._launch import launch
 from fast_trainer.training._checkpoint import load_checkpoint, save_checkpoint
 from tests.helpers import COMMAND, needs_linux, read_metrics, read_summary
 from tests.ranks import refusal
@@ -240,3 +243,16 @@ def test_what_cannot_work_is_refused_before_any_rank_starts(cli, tiny_in_parts, 
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "MASTER_ADDR is not" in cli.refuses(*command)
     assert not (tmp_path / "run").exists()
+
+
+def leave_files_to_the_exit(folder):
+    global unflushed
+    rank = os.environ["LOCAL_RANK"]
+    unflushed = (folder / f"open-{rank}").open("w")
+    unflushed.write("kept")
+    atexit.register((folder / f"handler-{rank}").write_text, "kept")
+
+
+def test_ranks_run_exit_handlers_and_flush_files(tmp_path):
+    launch(partial(leave_files_to_the_exit, tmp_path), 2, 60)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"] * 4
