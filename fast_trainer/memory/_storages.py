@@ -41,7 +41,7 @@ def _check_sizes(node: Node, values: list[Value], storages: Iterable[UntypedStor
 class Storages:
     """A storage is never emptied, only let go of. So a tensor that the program still holds stays whole."""
 
-    def __init__(self, swap: SwapSpace, residency: Residency | None) -> None:
+    def __init__(self, swap: SwapSpace, residency: Residency) -> None:
         self._swap, self._residency = swap, residency
         self.held: dict[int, UntypedStorage] = {}
         self.numbers: dict[int, int] = {}
@@ -73,8 +73,7 @@ class Storages:
             table.clear()
 
     def allocating(self, used: int, more: int) -> None:
-        if self._residency is not None:
-            self._residency.allocating(used, more)
+        self._residency.allocating(used, more)
 
     def free(self, value: Value) -> None:
         del self.held[value.number]
