@@ -32,7 +32,7 @@ def run_rank(arguments, job, folder):
     from torch.nn.parallel import DistributedDataParallel
 
     import fast_trainer as ft
-    from fast_trainer.training._learner import Trainee
+    from fast_trainer.training.objective._learner import Trainee
     from fast_trainer.vision._config import PlanConfig
     from fast_trainer.vision._executor import Executor
     from fast_trainer.vision._plan_files import open_plan

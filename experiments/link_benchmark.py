@@ -32,7 +32,7 @@ def short_epoch(path, options, steps):
 
     import fast_trainer as ft
     from fast_trainer.sampling._schedule import SeedSchedule
-    from fast_trainer.training._loop import Loop
+    from fast_trainer.training.loop._loop import Loop
 
     contents, facts = ft.Dataset.open(path)._contents, {}
     dataset = ft.Dataset(contents.changed(splits={"train": contents.splits["train"]}))

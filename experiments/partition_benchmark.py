@@ -15,7 +15,7 @@ import numpy as np
 
 import fast_trainer as ft
 from fast_trainer.data._describe import describe_parts
-from fast_trainer.data.importers._synthetic import RECIPES, communities
+from fast_trainer.importers._synthetic import RECIPES, communities
 from fast_trainer.sampling._queue import StepQueue
 from fast_trainer.sampling._workload import Workload
 from fast_trainer.simulation._config import SimulateConfig

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fast_trainer.cli._flags import add_flags, given_flags
 from fast_trainer.cli._printing import dataset_rows, print_rows, print_warnings
-from fast_trainer.data.importers._config import ImportConfig
+from fast_trainer.importers._config import ImportConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = ImportConfig(**given_flags(arguments, ImportConfig))
     from fast_trainer.data._dataset import Dataset
     from fast_trainer.data._describe import describe
-    from fast_trainer.data.importers._sources import import_dataset
+    from fast_trainer.importers._sources import import_dataset
 
     out = arguments.out.resolve()
     job = import_dataset(arguments.source, arguments.out, config, arguments.overwrite)

@@ -6,7 +6,7 @@ from pathlib import Path
 from fast_trainer.cli._flags import add_flags, given_flags
 from fast_trainer.cli._printing import print_rows, print_warnings
 from fast_trainer.cli._ranks import as_rank
-from fast_trainer.training._prediction_config import PredictConfig
+from fast_trainer.training.inference._prediction_config import PredictConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = PredictConfig(**given_flags(arguments, PredictConfig))
-    from fast_trainer.training._prediction import predict
+    from fast_trainer.training.inference._prediction import predict
 
     with as_rank(config.timeout) as rank:
         num_rows, warnings = predict(arguments.run, config, arguments.out, arguments.overwrite)

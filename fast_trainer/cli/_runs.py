@@ -13,7 +13,7 @@ from fast_trainer.cli._flags import add_flags, given_flags, read_config_file
 from fast_trainer.cli._printing import print_rows
 from fast_trainer.cli._ranks import as_rank
 from fast_trainer.distributed._environment import restarted_job_began
-from fast_trainer.training._run_folder import Config, RunFolder
+from fast_trainer.training.run_folder._folder import Config, RunFolder
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, kind: type[Config]) -> None:

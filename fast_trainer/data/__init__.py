@@ -1,1 +1,1 @@
-"""Datasets, their folder format and their importers."""
+"""Datasets and their folder format."""

@@ -10,10 +10,10 @@ from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._arrays import as_numpy
 from fast_trainer.data._contents import Contents
 from fast_trainer.data._texts import ABSENT, TextNumbers, to_arrow
-from fast_trainer.data.importers._ids import ID_NAMES
-from fast_trainer.data.tables._cells import as_numbers, as_texts, without_zero_fractions
-from fast_trainer.data.tables._open import map_if_array, open_table
-from fast_trainer.data.tables._table import Chunk, Expectation, Table, plain_name
+from fast_trainer.importers._ids import ID_NAMES
+from fast_trainer.importers.tables._cells import as_numbers, as_texts, without_zero_fractions
+from fast_trainer.importers.tables._open import map_if_array, open_table
+from fast_trainer.importers.tables._table import Chunk, Expectation, Table, plain_name
 
 _PART_NAMES = ("part", "parts", "partition", "partid", "partitionid")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fast_trainer.report._results import RunResults
-from fast_trainer.training._run_folder import IMAGES, STREAMS
+from fast_trainer.training.run_folder._folder import IMAGES, STREAMS
 
 _STEP_STAGES = ("wait", "forward", "backward", "optimizer")
 LOADER_STAGES = ("sample", "exchange", "decode", "gather")

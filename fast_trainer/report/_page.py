@@ -10,7 +10,7 @@ from fast_trainer.report._diagnosis import LOADER_STAGES, bottleneck, stage_seco
 from fast_trainer.report._figures import written
 from fast_trainer.report._html import Markup, table, tag
 from fast_trainer.report._results import RunResults, Sweep, is_number
-from fast_trainer.training._run_folder import IMAGES
+from fast_trainer.training.run_folder._folder import IMAGES
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -10,7 +10,7 @@ from typing import Any
 
 from fast_trainer.core._errors import InputError, first_line
 from fast_trainer.core._files import read_versioned_json
-from fast_trainer.training._run_folder import FORMAT_VERSION, RunFolder
+from fast_trainer.training.run_folder._folder import FORMAT_VERSION, RunFolder
 
 SWEEP_FILE, SWEEP_VERSION = "sweep.json", 1
 Epoch = dict[str, Any]

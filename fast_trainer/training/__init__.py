@@ -1,1 +1,1 @@
-"""The training loop, tasks, checkpoints and the run folder."""
+"""The trainer, its options, and the problems that it solves."""

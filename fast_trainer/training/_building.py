@@ -7,10 +7,10 @@ from fast_trainer.models._pipeline_builder import PipelineBuilder
 from fast_trainer.models._pipeline_spec import PIPELINE
 from fast_trainer.models._registry import build_model
 from fast_trainer.training._config import TrainConfig, training_of
-from fast_trainer.training._learner import Learner
-from fast_trainer.training._readout import SubgraphReadout
-from fast_trainer.training._run_folder import RunRecord
-from fast_trainer.training._tasks import TASK_TYPES
+from fast_trainer.training.objective._learner import Learner
+from fast_trainer.training.objective._readout import SubgraphReadout
+from fast_trainer.training.objective._tasks import TASK_TYPES
+from fast_trainer.training.run_folder._folder import RunRecord
 
 
 def build_learner(

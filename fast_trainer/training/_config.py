@@ -38,7 +38,7 @@ from fast_trainer.sampling._defaults import (
     HIDDEN,
     sampling_options,
 )
-from fast_trainer.training._loop_config import LoopConfig
+from fast_trainer.training.loop._config import LoopConfig
 
 INFERENCE = ("sampled", "layerwise")
 

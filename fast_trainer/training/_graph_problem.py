@@ -23,14 +23,14 @@ from fast_trainer.sampling._schedule import in_turns
 from fast_trainer.sampling._workload import Workload
 from fast_trainer.training._building import build_learner
 from fast_trainer.training._config import TrainConfig, final_test_of, resolved, training_of, validation_of
-from fast_trainer.training._evaluation import evaluate
-from fast_trainer.training._inference import Inference, Result, loader_options
-from fast_trainer.training._learner import Learner
-from fast_trainer.training._loop import Validation
 from fast_trainer.training._ranks import check_alike, check_launch
-from fast_trainer.training._reducers import GradientReducer, replicated
-from fast_trainer.training._run_folder import RunRecord, TrialFolder, versions
-from fast_trainer.training._tasks import TASK_TYPES
+from fast_trainer.training.inference._evaluation import evaluate
+from fast_trainer.training.inference._inference import Inference, Result, loader_options
+from fast_trainer.training.loop._loop import Validation
+from fast_trainer.training.loop._reducers import GradientReducer, replicated
+from fast_trainer.training.objective._learner import Learner
+from fast_trainer.training.objective._tasks import TASK_TYPES
+from fast_trainer.training.run_folder._folder import RunRecord, TrialFolder, versions
 
 
 class GraphProblem:

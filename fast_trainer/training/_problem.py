@@ -4,11 +4,11 @@ import torch
 from torch import nn
 
 from fast_trainer.distributed._job import Job
-from fast_trainer.training._learner import Trainee
-from fast_trainer.training._loop import BatchSource, Validation
-from fast_trainer.training._loop_config import LoopConfig
-from fast_trainer.training._reducers import GradientReducer
-from fast_trainer.training._run_folder import RunRecord, TrialFolder
+from fast_trainer.training.loop._config import LoopConfig
+from fast_trainer.training.loop._loop import BatchSource, Validation
+from fast_trainer.training.loop._reducers import GradientReducer
+from fast_trainer.training.objective._learner import Trainee
+from fast_trainer.training.run_folder._folder import RunRecord, TrialFolder
 
 
 class Problem(Protocol):

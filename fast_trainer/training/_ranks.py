@@ -12,7 +12,7 @@ from fast_trainer.data._dataset import Dataset
 from fast_trainer.distributed._job import Job
 from fast_trainer.loading._device import usable_device
 from fast_trainer.loading._loader import check_same_dataset
-from fast_trainer.training._loop_config import FREE_BY_RANK
+from fast_trainer.training.loop._config import FREE_BY_RANK
 
 
 def check_launch(dataset: Dataset, nproc: int, device: str) -> None:

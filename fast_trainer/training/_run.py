@@ -20,12 +20,12 @@ from fast_trainer.distributed._joining import job_from_environment
 from fast_trainer.distributed._launch import launch, must_launch
 from fast_trainer.loading._device import usable_device
 from fast_trainer.sampling._keys import Purpose, random_key
-from fast_trainer.training._learner import Trainee, reset_parameters
-from fast_trainer.training._loop import Loop, Trial
 from fast_trainer.training._problem import Problem
-from fast_trainer.training._run_folder import RunFolder, TrialFolder
-from fast_trainer.training._summary import best_trial, combine_trials
-from fast_trainer.training._torch_state import seed_torch, torch_settings
+from fast_trainer.training.loop._loop import Loop, Trial
+from fast_trainer.training.loop._torch_state import seed_torch, torch_settings
+from fast_trainer.training.objective._learner import Trainee, reset_parameters
+from fast_trainer.training.run_folder._folder import RunFolder, TrialFolder
+from fast_trainer.training.run_folder._summary import best_trial, combine_trials
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,12 +20,12 @@ from fast_trainer.models._pipeline import Pipeline, is_loss
 from fast_trainer.models._streams import streams_of
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.training._config import TrainConfig
-from fast_trainer.training._learner import Trainee, summed
-from fast_trainer.training._loop import Validation
 from fast_trainer.training._ranks import check_gpus, check_same_options
-from fast_trainer.training._reducers import GradientReducer, replicated
-from fast_trainer.training._run_folder import STREAMS, RunRecord, TrialFolder, versions
-from fast_trainer.training._torch_state import seed_torch
+from fast_trainer.training.loop._loop import Validation
+from fast_trainer.training.loop._reducers import GradientReducer, replicated
+from fast_trainer.training.loop._torch_state import seed_torch
+from fast_trainer.training.objective._learner import Trainee, summed
+from fast_trainer.training.run_folder._folder import STREAMS, RunRecord, TrialFolder, versions
 
 _METRIC = "metric_"
 

@@ -16,10 +16,10 @@ from fast_trainer.models._pipeline_spec import PIPELINE, with_absolute_paths
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._graph_problem import GraphProblem
-from fast_trainer.training._loop import check_callbacks
 from fast_trainer.training._problem import Problem
 from fast_trainer.training._run import Run, RunOrder
 from fast_trainer.training._stream_problem import StreamProblem
+from fast_trainer.training.loop._loop import check_callbacks
 
 
 class Trainer:

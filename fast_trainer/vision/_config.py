@@ -15,7 +15,7 @@ from fast_trainer.core._options import (
     whole,
 )
 from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, TIMEOUT_HELP, timeout_seconds
-from fast_trainer.training._loop_config import EPOCHS_HELP, LR_HELP, LoopConfig
+from fast_trainer.training.loop._config import EPOCHS_HELP, LR_HELP, LoopConfig
 from fast_trainer.vision._registry import STRATEGIES, class_count, image_shape
 
 SYNTHETIC = "synthetic"

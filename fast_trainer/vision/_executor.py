@@ -22,8 +22,8 @@ from fast_trainer.parallel._distribute import distribute
 from fast_trainer.parallel._grid import Grid
 from fast_trainer.parallel._layer import SplitLayer
 from fast_trainer.parallel._transfer import NOTHING, move, route_between
-from fast_trainer.training._learner import Trainee
-from fast_trainer.training._reducers import GradientReducer, OptimizerState
+from fast_trainer.training.loop._reducers import GradientReducer, OptimizerState
+from fast_trainer.training.objective._learner import Trainee
 from fast_trainer.vision._backward_chain import BackwardChain
 from fast_trainer.vision._buckets import own_buckets
 from fast_trainer.vision._holdings import Holdings

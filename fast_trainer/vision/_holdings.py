@@ -12,7 +12,7 @@ from fast_trainer.core._batch import map_tensors
 from fast_trainer.distributed._job import Job
 from fast_trainer.parallel._grid import slices_of
 from fast_trainer.parallel._layer import SplitLayer
-from fast_trainer.training._reducers import OptimizerState
+from fast_trainer.training.loop._reducers import OptimizerState
 from fast_trainer.vision._layers import Layer
 from fast_trainer.vision._placement import Placement
 

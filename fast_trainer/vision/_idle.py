@@ -12,7 +12,7 @@ import torch
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._options import not_negative
 from fast_trainer.core._timeline import span
-from fast_trainer.training._torch_state import forked_rng
+from fast_trainer.training.loop._torch_state import forked_rng
 
 _SHORTEST_GAP = 0.001
 _REMEMBERED_STEPS = 5

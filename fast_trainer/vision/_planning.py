@@ -16,7 +16,7 @@ from fast_trainer.core._options import whole
 from fast_trainer.distributed._job import current_job
 from fast_trainer.distributed._launch import launch, threads_of_a_rank
 from fast_trainer.loading._device import usable_device
-from fast_trainer.training._torch_state import torch_settings
+from fast_trainer.training.loop._torch_state import torch_settings
 from fast_trainer.vision._config import PlanConfig
 from fast_trainer.vision._costs import Costs
 from fast_trainer.vision._layers import Layer

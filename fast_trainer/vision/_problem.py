@@ -19,12 +19,12 @@ from fast_trainer.core._files import PathLike
 from fast_trainer.core._registry import absolute_name
 from fast_trainer.distributed._environment import names_a_job
 from fast_trainer.distributed._job import Job, current_job, has_process_group
-from fast_trainer.training._learner import Trainee
-from fast_trainer.training._loop import Validation, check_callbacks
 from fast_trainer.training._ranks import check_gpus, check_same_options
 from fast_trainer.training._run import Run, RunOrder
-from fast_trainer.training._run_folder import IMAGES, RunRecord, TrialFolder, versions
-from fast_trainer.training._torch_state import forked_rng
+from fast_trainer.training.loop._loop import Validation, check_callbacks
+from fast_trainer.training.loop._torch_state import forked_rng
+from fast_trainer.training.objective._learner import Trainee
+from fast_trainer.training.run_folder._folder import IMAGES, RunRecord, TrialFolder, versions
 from fast_trainer.vision._config import SYNTHETIC, CnnConfig
 from fast_trainer.vision._executor import Executor
 from fast_trainer.vision._idle import BackgroundJob

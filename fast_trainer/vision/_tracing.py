@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fast_trainer.core._errors import InputError, first_line
-from fast_trainer.training._torch_state import forked_rng
+from fast_trainer.training.loop._torch_state import forked_rng
 from fast_trainer.vision._layers import INPUT, Layer, evaluated, operation_of
 
 _SAMPLES = 2

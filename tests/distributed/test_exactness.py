@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 import fast_trainer as ft
 from fast_trainer.cli._main import main
-from fast_trainer.training._loop import Loop
+from fast_trainer.training.loop._loop import Loop
 from tests.helpers import partitioned, random_dataset, read_metrics, write_subgraphs
 from tests.ranks import own_copy, place, refusal
 

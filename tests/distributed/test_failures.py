@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 import fast_trainer as ft
 from fast_trainer.distributed._launch import launch
-from fast_trainer.training._checkpoint import load_checkpoint, save_checkpoint
+from fast_trainer.training.run_folder._checkpoint import load_checkpoint, save_checkpoint
 from tests.helpers import COMMAND, needs_linux, read_metrics, read_summary
 from tests.ranks import refusal
 

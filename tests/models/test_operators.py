@@ -10,7 +10,7 @@ import fast_trainer as ft
 from fast_trainer.models._activation import Activation
 from fast_trainer.models._aggregate import Aggregation
 from fast_trainer.models._dense import dense, plain_dense
-from fast_trainer.training._torch_state import torch_settings
+from fast_trainer.training.loop._torch_state import torch_settings
 from tests.helpers import needs_linux, random_dataset
 
 OPS = torch.ops.fast_trainer

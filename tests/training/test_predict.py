@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import fast_trainer as ft
-from fast_trainer.training import _layerwise
+from fast_trainer.training.inference import _layerwise
 from tests.helpers import ROOT, all_features, random_dataset, read_summary, stored_edges
 from tests.models.full_graph import full_graph_outputs
 

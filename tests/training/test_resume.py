@@ -8,7 +8,7 @@ import torch
 
 import fast_trainer as ft
 from fast_trainer.core._files import locked
-from fast_trainer.training import _loop
+from fast_trainer.training.loop import _loop
 from tests.helpers import COMMAND, random_dataset, read_metrics, read_summary
 
 OPTIONS = [

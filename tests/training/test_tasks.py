@@ -8,8 +8,8 @@ from sklearn import metrics
 
 import fast_trainer as ft
 from fast_trainer.data._contents import Ragged
-from fast_trainer.training._readout import SubgraphReadout
-from fast_trainer.training._tasks import Binary, Multiclass, Multilabel, Regression
+from fast_trainer.training.objective._readout import SubgraphReadout
+from fast_trainer.training.objective._tasks import Binary, Multiclass, Multilabel, Regression
 from tests.helpers import all_features, random_dataset, read_summary, shared_data
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import fast_trainer as ft
 from fast_trainer.loading._loader import EvaluationLoader
-from fast_trainer.training._selection import Standing
+from fast_trainer.training.loop._selection import Standing
 from tests.helpers import loader_threads, random_dataset, read_metrics, read_summary
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import fast_trainer as ft
 from fast_trainer.distributed._job import current_job
-from fast_trainer.training._learner import Trainee
+from fast_trainer.training.objective._learner import Trainee
 from fast_trainer.vision._executor import Executor
 from fast_trainer.vision._placement import BySamples, ByTiles
 from fast_trainer.vision._plan import Plan

@@ -6,7 +6,7 @@ import torch
 
 import fast_trainer as ft
 from fast_trainer.distributed._job import ALONE
-from fast_trainer.training._learner import Trainee
+from fast_trainer.training.objective._learner import Trainee
 from fast_trainer.vision._executor import Executor
 from fast_trainer.vision._plan_files import open_plan
 from tests.helpers import ROOT, read_metrics, shared_data

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import fast_trainer as ft
-from fast_trainer.training._loop import Loop
+from fast_trainer.training.loop._loop import Loop
 from tests.helpers import ROOT, needs_gpu, read_metrics, read_summary, shared_data
 from tests.vision.cnn_helpers import write_plan
 

@@ -1,0 +1,147 @@
+"""Decides what a node table's columns hold, and turns them into features. See docs/formats.md."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.data._features import Encoding, encoded_width, not_finite_feature
+from fast_trainer.importers.tables._cells import as_booleans, as_numbers, as_texts, not_a_number, numbers_only
+from fast_trainer.importers.tables._table import Table
+
+MOST_CATEGORIES = 50
+MOST_CHOSEN_CATEGORIES = 10_000
+_LONGEST_CATEGORY = 64
+_FEW_VALUES = 10
+_STRAY_WORD_CURE = "correct it, or name the column in --categorical-columns or --ignore-columns"
+
+
+@dataclass
+class Moments:
+    """A running mean and sum of squared deviations, merged by Chan's formula."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    lowest: float = np.inf
+    highest: float = -np.inf
+
+    def add(self, values: np.ndarray) -> None:
+        if len(values):
+            with np.errstate(over="ignore", invalid="ignore"):
+                mean = values.mean()
+                self.merge(Moments(len(values), mean, np.square(values - mean).sum(), values.min(), values.max()))
+
+    def merge(self, other: "Moments") -> None:
+        total, shift = self.count + other.count, other.mean - self.mean
+        self.squares += other.squares + shift * shift * self.count * other.count / total
+        self.mean += shift * other.count / total
+        self.count, self.lowest, self.highest = total, min(self.lowest, other.lowest), max(self.highest, other.highest)
+
+
+@dataclass
+class ColumnProfile:
+    """What one pass over a column shows."""
+
+    table: Table
+    position: int
+    is_categorical: bool
+    """By the user's word."""
+    moments: Moments = field(default_factory=Moments)
+    num_rows: int = 0
+    num_words: int = 0
+    num_booleans: int = 0
+    first_gap: tuple[int, float] | None = None
+    first_word: tuple[int, str] | None = None
+    values: set[str] | None = field(default_factory=set)
+    """The distinct cells, while they are few."""
+
+    def add(self, column: pa.Array, lines: np.ndarray) -> None:
+        numbers, is_word = as_numbers(column, self.table.decimal)
+        finite = np.isfinite(numbers)
+        self.moments.add(numbers[finite])
+        self.num_rows += len(numbers)
+        if self.first_gap is None and (gaps := ~finite & ~is_word).any():
+            self.first_gap = (lines[np.argmax(gaps)], numbers[np.argmax(gaps)])
+        if is_word.any():
+            self.num_words += int(is_word.sum())
+            self.num_booleans += int(np.isfinite(as_booleans(column)).sum())
+            row = int(np.argmax(is_word))
+            self.first_word = self.first_word or (lines[row], as_texts(column)[row].as_py())
+        if self.values is not None:
+            most = MOST_CHOSEN_CATEGORIES if self.is_categorical else MOST_CATEGORIES
+            distinct = as_texts(pc.unique(column))
+            self.values |= set(distinct[: most + 2].to_pylist()) - {""}
+            self.values = self.values if len(self.values) <= most else None
+
+    def encoding(self, standardize: bool, fill: float | None) -> Encoding | None:
+        """None for free text and for a column without values."""
+        table, name = self.table, {"column": self.table.names[self.position].casefold()}
+        if self.is_categorical:
+            if self.values is None:
+                raise InputError(
+                    f"{table.path}, column {table.label(self.position)} has over {MOST_CHOSEN_CATEGORIES:,} "
+                    "categories, which is the limit."
+                )
+            return name | {"kind": "category", "values": sorted(self.values)}
+        if self.first_word is None and self.moments.count == 0:
+            return None
+        if self.first_word is not None and self.num_booleans < self.num_words:
+            self._check_is_text(*self.first_word)
+            return name | {"kind": "category", "values": sorted(self.values or ())} if self._is_short() else None
+        if self.first_gap is not None and fill is None:
+            raise not_finite_feature(table.place(self.first_gap[0], self.position), self.first_gap[1])
+        if self.num_booleans:
+            if self.first_word is not None and (self.moments.lowest < 0 or self.moments.highest > 1):
+                raise not_a_number(table.place(self.first_word[0], self.position), self.first_word[1], _STRAY_WORD_CURE)
+            return name | {"kind": "boolean", "mean": 0.0, "scale": 1.0}
+        mean, scale = self._standardization(fill) if standardize else (0.0, 1.0)
+        return name | {"kind": "number", "mean": mean, "scale": scale}
+
+    def _check_is_text(self, line: int, word: str) -> None:
+        """A stray word among numbers, or numbers in another notation, must not pass as categories."""
+        digits = word.translate(dict.fromkeys(map(ord, "+-.,' \u00a0\u202f")))
+        marks = set(word[1:]) - set(digits)
+        is_disguised_number = (
+            digits.isdecimal() and "-" not in marks and (marks & set(",'\u00a0\u202f") or word.count(".") == 1)
+        )
+        if self.moments.count > self.num_words or is_disguised_number:
+            raise not_a_number(self.table.place(line, self.position), word, _STRAY_WORD_CURE)
+
+    def _is_short(self) -> bool:
+        if self.values is None or max(map(len, self.values)) > _LONGEST_CATEGORY:
+            return False
+        if len(self.values) <= self.num_rows / 2:
+            return True
+        # Too few rows to show repeats: a phrase is text, and a word a category.
+        repeats = len(self.values) < self.num_words
+        return len(self.values) <= _FEW_VALUES and (repeats or not any(" " in value for value in self.values))
+
+    def _standardization(self, fill: float | None) -> tuple[float, float]:
+        moments = self.moments
+        if fill is not None and moments.count < self.num_rows:
+            moments.merge(Moments(self.num_rows - moments.count, fill, 0.0, fill, fill))
+        if moments.lowest == moments.highest:
+            return float(moments.lowest), 1.0
+        if not np.isfinite(moments.squares):
+            place = f"{self.table.path}, column {self.table.label(self.position)}"
+            raise InputError(f"{place} holds numbers too large to standardise; rescale it.")
+        # Rounded well below float32's precision, so that it does not matter where chunks ended.
+        scale = float(f"{np.sqrt(moments.squares / moments.count):.9g}") or 1.0
+        return round(float(moments.mean), 9 - math.floor(math.log10(scale))) + 0.0, scale
+
+
+def encode(
+    table: Table, position: int, encoding: Encoding, column: pa.Array, lines: np.ndarray, fill: float | None
+) -> np.ndarray:
+    """[encoded_width, rows]. An empty category has no column of its own."""
+    if encoding["kind"] == "category":
+        codes = pc.index_in(as_texts(column), pa.array(encoding["values"], pa.large_string())).fill_null(-1)
+        return np.arange(encoded_width(encoding))[:, None] == codes.to_numpy()
+    values = numbers_only(table, position, column, lines)
+    if fill is not None:
+        values = np.where(np.isfinite(values), values, fill)
+    return ((values - encoding["mean"]) / encoding["scale"])[None]

@@ -1,0 +1,105 @@
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.data._arrays import first_outside, release_pages, whole_numbers
+from fast_trainer.data._edge_sorter import EdgeSorter, check_node_count
+from fast_trainer.data._features import FeatureWriter
+from fast_trainer.data._graph import Graph
+from fast_trainer.importers._config import DELIMITER_WORDS, ImportConfig
+from fast_trainer.importers.tables._open import open_table
+from fast_trainer.importers.tables._table import Expectation, Table, is_position, plain_name
+
+_EDGES_PER_CHUNK = 1 << 22
+
+
+@dataclass
+class ImportJob:
+    """What every importer works with."""
+
+    config: ImportConfig
+    scratch: Path
+    """Removed when the import ends, and on the same disk as its result."""
+    notes: list[str] = field(default_factory=list)
+    """What the importer understood, for the user to check."""
+    warnings: list[str] = field(default_factory=list)
+
+    def with_options(self, **options: Any) -> "ImportJob":
+        return replace(self, config=replace(self.config, **options))
+
+    def open_table(
+        self,
+        path: Path,
+        named_columns: Sequence[str | None] = (),
+        is_header: Callable[[Sequence[str]], bool] = lambda row: False,
+        **expected: Any,
+    ) -> Table:
+        """`named_columns` are the user's options for this table; a row that holds one is its header."""
+        parts = (part for option in named_columns if option for part in (option, *option.split(",")))
+        names = {plain_name(part) for part in parts if not is_position(part)} - {""}
+        delimiter = self.config.delimiter
+        options: dict[str, Any] = {
+            "delimiter": delimiter and DELIMITER_WORDS.get(delimiter, delimiter),
+            "decimal": self.config.decimal,
+        }
+        expectation = Expectation(
+            names_a_header=lambda row: is_header(row) or not names.isdisjoint(map(plain_name, row)),
+            **options | expected,
+        )
+        return open_table(path, self.scratch, expectation)
+
+    @property
+    def features(self) -> FeatureWriter:
+        return FeatureWriter(self.scratch / "features.npy", self.config.feature_dtype, self.config.fill_missing)
+
+    @property
+    def download_root(self) -> Path:
+        if self.config.root is not None:
+            return Path(self.config.root).expanduser()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fast-trainer"
+
+    @property
+    def split_number(self) -> int:
+        name = self.config.split_name or "0"
+        if not name.isdecimal():
+            raise InputError(f"--split-name is {shown(name)}, but this source numbers its splits from 0.")
+        return int(name)
+
+    def edge_sorter(self, undirected: bool = False, weighted: bool = False) -> EdgeSorter:
+        return EdgeSorter(self.scratch, undirected or self.config.undirected, weighted)
+
+    def finish_graph(self, sorter: EdgeSorter, num_nodes: int) -> Graph:
+        graph = sorter.finish(num_nodes)
+        if sorter.num_merged:
+            summed = "" if graph.weights is None else ", and their weights added"
+            self.notes.append(f"{sorter.num_merged:,} repeated or reversed edges were merged{summed}")
+        return graph
+
+    def sorted_copy(self, graph: Graph) -> Graph:
+        """A graph that came as CSR, with `--undirected` applied."""
+        sorter = self.edge_sorter(weighted=graph.weights is not None)
+        for edges, sources, targets in graph.edge_chunks():
+            sorter.add(sources, targets, None if graph.weights is None else graph.weights[edges])
+        return self.finish_graph(sorter, graph.num_nodes)
+
+
+def add_numbered_edges(
+    sorter: EdgeSorter, ends: np.ndarray, num_nodes: int, name: str, weights: np.ndarray | None = None
+) -> None:
+    """Checks and adds `ends`, a (2, edges) array of node numbers, which may be mapped."""
+    check_node_count(num_nodes)
+    if ends.ndim != 2 or len(ends) != 2:
+        raise InputError(f"{name} must hold pairs of nodes, but has shape {ends.shape}.")
+    for start in range(0, ends.shape[1], _EDGES_PER_CHUNK):
+        chunk = slice(start, start + _EDGES_PER_CHUNK)
+        sources, targets = (whole_numbers(row, name) for row in ends[:, chunk])
+        for nodes in (sources, targets):
+            if (bad := first_outside(nodes, 0, num_nodes)) is not None:
+                raise InputError(f"{name} names node {nodes[bad]}, but nodes run from 0 to {num_nodes - 1}.")
+        sorter.add(sources, targets, None if weights is None else weights[chunk].astype(np.float32))
+        release_pages(ends)

@@ -1,0 +1,205 @@
+"""OGB's node-property data sets, from their raw files.
+
+The ogb package is never imported: it would call the network and may prompt.
+Only its table of data sets is read.
+"""
+
+import csv
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from fast_trainer.core._errors import InputError, first_line, shown
+from fast_trainer.core._files import check_replaceable, locked, staged_folder
+from fast_trainer.core._progress import progress_bar
+from fast_trainer.data._arrays import NpyWriter, row_chunks
+from fast_trainer.data._contents import Contents
+from fast_trainer.data._edge_sorter import check_node_count
+from fast_trainer.data._features import check_table
+from fast_trainer.data._labels import labels_from_array
+from fast_trainer.data._splits import STANDARD_SPLITS, checked_splits
+from fast_trainer.importers._archive import NpzArchive, unpack
+from fast_trainer.importers._download import download
+from fast_trainer.importers._job import ImportJob, add_numbered_edges
+
+_Facts = dict[str, str]
+_BLOCK_BYTES = 16 << 20
+
+
+def _catalogue() -> dict[str, _Facts]:
+    package = importlib.util.find_spec("ogb")
+    if package is None or package.origin is None:
+        raise InputError("OGB's table of data sets is missing; run `pip install ogb`.")
+    with (Path(package.origin).parent / "nodeproppred" / "master.csv").open() as file:
+        header, *rows = csv.reader(file)
+    return {name: {row[0]: row[column] for row in rows} for column, name in enumerate(header) if name}
+
+
+def is_ogb_folder(folder: Path) -> bool:
+    return any((folder / "raw" / name).exists() for name in ("data.npz", "edge.csv.gz", "edge.csv", "relations"))
+
+
+def read_ogb_by_name(name: str, job: ImportJob) -> Contents:
+    catalogue = {key: facts for key, facts in _catalogue().items() if facts["is hetero"] != "True"}
+    if name not in catalogue:
+        raise InputError(f"{shown(name)} is not one of OGB's homogeneous node data sets: {', '.join(catalogue)}.")
+    facts, root = catalogue[name], job.download_root
+    # ogb's own folder names, so that an existing download is used.
+    folder = root / name.replace("-", "_")
+    for existing in (folder, root / f"{folder.name}_pyg"):
+        if is_ogb_folder(existing):
+            return _read(existing, facts, job)
+    root.mkdir(parents=True, exist_ok=True)
+    archive = root / f"{facts['download_name']}.zip"
+    with staged_folder(
+        folder, lambda path: check_replaceable(path, False, "whole OGB folder", is_ogb_folder)
+    ) as staged:
+        if not archive.exists():
+            with locked(root):
+                mirror = job.config.mirror
+                download(f"{mirror.rstrip('/')}/{archive.name}" if mirror else facts["url"], archive)
+        unpack(archive, staged)
+        unpacked = staged / facts["download_name"]
+        if not is_ogb_folder(unpacked):
+            raise InputError(f"{archive} has no folder {unpacked.name}/raw; delete it to download it again.")
+        for entry in unpacked.iterdir():
+            entry.rename(staged / entry.name)
+        unpacked.rmdir()
+    return _read(folder, facts, job)
+
+
+def read_ogb_folder(folder: Path, job: ImportJob) -> Contents:
+    """A folder that is named like one of OGB's data sets follows that set's conventions."""
+    written = folder.resolve().name.removesuffix("_pyg").replace("_", "-")
+    for name, facts in _catalogue().items():
+        if written in (name, facts["download_name"]):
+            job.notes.append(f"the folder's name marks it as {name}")
+            return _read(folder, facts, job)
+    return _read(folder, {}, job)
+
+
+class _RawFiles:
+    """Both raw layouts as mapped arrays, by the names of the text layout."""
+
+    def __init__(self, folder: Path, scratch: Path) -> None:
+        self._raw, self._scratch = folder / "raw", scratch
+        archives = [
+            NpzArchive(path, scratch)
+            for path in map(self._raw.joinpath, ("data.npz", "node-label.npz"))
+            if path.exists()
+        ]
+        self._archive_of = {name: archive for archive in archives for name in archive.names}
+
+    def get(self, name: str, binary_name: str, dtype: type) -> tuple[np.ndarray | None, str]:
+        """The array, if it exists, and what to call it in a message."""
+        if binary_name in self._archive_of:
+            archive = self._archive_of[binary_name]
+            array = archive[binary_name]
+            return array.T if binary_name == "edge_index" else array, archive.label(binary_name)
+        path = _text_file(self._raw, name)
+        return (_read_numbers(path, dtype, self._scratch) if path.exists() else None), str(path)
+
+    def require(self, name: str, binary_name: str) -> tuple[np.ndarray, str]:
+        array, label = self.get(name, binary_name, np.int64)
+        if array is None:
+            raise InputError(f"{label} is missing, and no data.npz holds {binary_name}.")
+        return array, label
+
+
+def _text_file(folder: Path, name: str) -> Path:
+    plain = folder / f"{name}.csv"
+    return plain if plain.exists() else folder / f"{name}.csv.gz"
+
+
+def _read_numbers(path: Path, dtype: type, scratch: Path) -> np.ndarray:
+    """A headerless table of numbers as a mapped matrix."""
+    try:
+        with pa.input_stream(path) as stream:
+            first_row = stream.read(_BLOCK_BYTES).partition(b"\n")[0]
+        names = [str(column) for column in range(first_row.count(b",") + 1)]
+        writer = NpyWriter(scratch / f"raw-{path.name}.npy", dtype, (len(names),))
+        if not first_row:
+            return writer.finish()
+        batches = pyarrow.csv.open_csv(
+            path,
+            pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES),
+            convert_options=pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.from_numpy_dtype(dtype))),
+        )
+        with progress_bar(f"reading {path.name}", None, "row") as bar:
+            for batch in batches:
+                if dtype is np.int64 and any(column.null_count for column in batch.columns):
+                    raise InputError(f"{path} has an empty cell where a number must be.")
+                writer.append(np.column_stack([column.to_numpy(zero_copy_only=False) for column in batch.columns]))
+                bar.update(len(batch))
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path} could not be read as a table of numbers: {first_line(error)}.") from error
+    return writer.finish()
+
+
+def _read(folder: Path, facts: _Facts, job: ImportJob) -> Contents:
+    if (folder / "raw" / "relations").exists():
+        raise InputError(f"{folder} holds a heterogeneous graph, which is not supported.")
+    raw = _RawFiles(folder, job.scratch)
+    num_nodes = _single_count(*raw.require("num-node-list", "num_nodes_list"))
+    check_node_count(num_nodes)
+    edges, edges_label = raw.require("edge", "edge_index")
+    edges = edges if len(edges) else np.zeros((0, 2), np.int64)
+    listed, listed_label = raw.get("num-edge-list", "num_edges_list", np.int64)
+    if listed is not None and _single_count(listed, listed_label) != len(edges):
+        raise InputError(f"{edges_label} has {len(edges)} edges, but {listed_label} says {listed.item()}.")
+
+    labels, labels_label = raw.get("node-label", "node_label", np.float32)
+    features, features_label = raw.get("node-feat", "node_feat", np.float32)
+    for table, label in ((labels, labels_label), (features, features_label)):
+        if table is not None:
+            check_table(table, num_nodes, label)
+    sorter = job.edge_sorter(undirected=facts.get("add_inverse_edge") == "True")
+    add_numbered_edges(sorter, edges.T, num_nodes, edges_label)
+    if features is None:
+        edge_features, features_label = raw.get("edge-feat", "edge_feat", np.float32)
+        if edge_features is not None:
+            features = _incident_means(edges, edge_features, num_nodes, features_label)
+            job.notes.append("a node's features are the mean of its edges' features")
+    return Contents(
+        job.finish_graph(sorter, num_nodes),
+        None if features is None else job.features.write_array(features, num_nodes, features_label),
+        None if labels is None else labels_from_array(labels, num_nodes, labels_label, job.config.task),
+        checked_splits(dict(_splits(folder / "split", facts, job)), num_nodes),
+    )
+
+
+def _single_count(counts: np.ndarray, label: str) -> int:
+    if counts.size != 1 or counts.dtype.kind not in "iu" or counts.item() < 0:
+        raise InputError(f"{label} must hold one count, since a dataset is one graph, but holds {shown(counts)}.")
+    return int(counts.item())
+
+
+def _incident_means(edges: np.ndarray, edge_features: np.ndarray, num_nodes: int, label: str) -> np.ndarray:
+    if edge_features.ndim != 2 or len(edge_features) != len(edges):
+        raise InputError(f"{label} has shape {edge_features.shape}, but there are {len(edges)} edges.")
+    sums, counts = np.zeros((edge_features.shape[1], num_nodes)), np.zeros(num_nodes)
+    for start, rows in row_chunks(edge_features):
+        for ends in edges[start : start + len(rows)].T:
+            counts += np.bincount(ends, minlength=num_nodes)
+            for column, total in enumerate(sums):
+                total += np.bincount(ends, rows[:, column], num_nodes)
+    return (sums / np.maximum(counts, 1)).T
+
+
+def _splits(folder: Path, facts: _Facts, job: ImportJob) -> Iterator[tuple[str, np.ndarray]]:
+    present = sorted(path.name for path in folder.iterdir() if path.is_dir()) if folder.is_dir() else []
+    name = job.config.split_name or (present[0] if len(present) == 1 else facts.get("split"))
+    if job.config.random_split is not None or not (present or job.config.split_name):
+        return
+    if name is None or name not in present:
+        raise InputError(f"{folder} holds the splits {present}; choose one with --split-name.")
+    job.notes.append(f"the split is {shown(name)}")
+    for split in STANDARD_SPLITS:
+        path = _text_file(folder / name, split)
+        if not path.exists():
+            raise InputError(f"{path} is missing; restore it, or pass --random-split.")
+        yield split, _read_numbers(path, np.int64, job.scratch).reshape(-1)

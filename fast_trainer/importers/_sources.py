@@ -1,0 +1,105 @@
+"""Recognises a source and runs its importer."""
+
+import shutil
+import unicodedata
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.core._options import flag_name
+from fast_trainer.data._contents import Contents
+from fast_trainer.data._format import staged_dataset, write_contents
+from fast_trainer.data._splits import DEFAULT_FRACTIONS, random_splits
+from fast_trainer.importers._config import EDGE_TABLE_OPTIONS, ImportConfig
+from fast_trainer.importers._job import ImportJob
+from fast_trainer.importers._npz import read_npz
+from fast_trainer.importers._ogb import is_ogb_folder, read_ogb_by_name, read_ogb_folder
+from fast_trainer.importers._pyg import read_pyg
+from fast_trainer.importers._salient import is_salient_folder, read_salient
+from fast_trainer.importers._subgraphs import is_elliptic2_folder, is_subgnn_folder, read_elliptic2, read_subgnn
+from fast_trainer.importers._synthetic import read_synthetic
+from fast_trainer.importers._tables import read_tables
+
+_NAMED_SOURCES: dict[str, Callable[[str, ImportJob], Contents]] = {
+    "ogb": read_ogb_by_name,
+    "pyg": read_pyg,
+    "synthetic": read_synthetic,
+}
+_FOLDERS: dict[Callable[[Path], bool], Callable[[Path, ImportJob], Contents]] = {
+    is_ogb_folder: read_ogb_folder,
+    is_subgnn_folder: read_subgnn,
+    is_elliptic2_folder: read_elliptic2,
+    is_salient_folder: read_salient,
+}
+
+
+def import_dataset(source: str, out: Path, config: ImportConfig, overwrite: bool = False) -> ImportJob:
+    """Writes the dataset folder `out`. The job's notes and warnings say how the source was understood."""
+    for path in (source, config.root, config.nodes, config.features, config.labels):
+        if path is not None and Path(path).exists() and Path(path).resolve().is_relative_to(out.resolve()):
+            raise InputError(f"{path} is inside {out}, which the import would replace; choose another --out.")
+    read = _reader(source, config)
+    with staged_dataset(out, overwrite) as folder:
+        job = ImportJob(config, folder / "scratch")
+        job.scratch.mkdir()
+        contents = _with_splits(read(job), job)
+        if contents.graph.num_nodes == 0:
+            raise InputError(f"{source} has no rows of data.")
+        contents.check()
+        job.warnings += _doubts(contents, config)
+        write_contents(contents, folder)
+        shutil.rmtree(job.scratch)
+    return job
+
+
+def _reader(source: str, config: ImportConfig) -> Callable[[ImportJob], Contents]:
+    scheme, colon, name = source.partition(":")
+    path = Path(source)
+    if colon and scheme in _NAMED_SOURCES:
+        reader = partial(_NAMED_SOURCES[scheme], name)
+    elif not path.exists():
+        raise InputError(f"{source} does not exist, and is not ogb:NAME, pyg:CLASS/NAME or synthetic:NAME.")
+    elif path.is_dir():
+        reader = partial(_folder_reader(path), path)
+    elif path.suffix.lower() == ".npz":
+        reader = partial(read_npz, path)
+    else:
+        return partial(read_tables, path)
+    for option in EDGE_TABLE_OPTIONS:
+        if getattr(config, option) is not None:
+            raise InputError(f"{flag_name(option)} goes only with an edge table, which {source} is not.")
+    return reader
+
+
+def _folder_reader(folder: Path) -> Callable[[Path, ImportJob], Contents]:
+    for recognises, reader in _FOLDERS.items():
+        if recognises(folder):
+            return reader
+    raise InputError(
+        f"{folder} is not an OGB (raw/), SubGNN (subgraphs.pth), Elliptic2 (background_edges.csv) or "
+        "SALIENT (rowptr.pt) folder; for tables, give the edge table's file."
+    )
+
+
+def _doubts(contents: Contents, config: ImportConfig) -> Iterator[str]:
+    if contents.labels is None and (config.label_column or config.labels):
+        yield "every label is empty, so the dataset has none"
+    groups = {f"the column {shown(entry['column'])}": entry.get("values", ()) for entry in contents.encodings or ()}
+    for place, values in (groups | {"the labels": contents.labels.names if contents.labels else ()}).items():
+        first_spelling: dict[str, str] = {}
+        for value in values:
+            other = first_spelling.setdefault(unicodedata.normalize("NFKC", value).casefold().rstrip("."), value)
+            if other != value:
+                yield f"{shown(other)} and {shown(value)} in {place} count as different values; respell one if not"
+                break
+
+
+def _with_splits(contents: Contents, job: ImportJob) -> Contents:
+    fractions = job.config.random_split
+    if fractions is None and (contents.splits or contents.labels is None):
+        return contents
+    fractions = fractions or DEFAULT_FRACTIONS
+    job.notes.append(f"the split is random ({','.join(map(str, fractions))}, seed {job.config.seed})")
+    splits = random_splits(contents.labels, contents.num_examples, fractions, job.config.seed)
+    return contents.changed(splits=splits)

@@ -1,0 +1,1 @@
+"""Running a trained model: evaluation, layer-wise inference and prediction."""

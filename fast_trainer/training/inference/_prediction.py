@@ -1,0 +1,177 @@
+"""From a run folder to a table of predictions."""
+
+import contextlib
+import dataclasses
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.core._files import check_file_target, staged_file
+from fast_trainer.core._tensor_files import load_tensors
+from fast_trainer.data._arrays import NpyWriter, write_npy
+from fast_trainer.data._dataset import Dataset
+from fast_trainer.distributed._job import current_job
+from fast_trainer.distributed._launch import launch, must_launch
+from fast_trainer.loading._device import usable_device
+from fast_trainer.models._pipeline_spec import PIPELINE
+from fast_trainer.models._registry import BUILT_IN_MODELS
+from fast_trainer.training._building import build_learner
+from fast_trainer.training._config import Sampling, TrainConfig, check_depth, final_test_of
+from fast_trainer.training._ranks import check_alike, check_launch
+from fast_trainer.training.inference._inference import Inference, Result, loader_options
+from fast_trainer.training.inference._prediction_config import PredictConfig
+from fast_trainer.training.inference._prediction_table import TABLE_SUFFIXES, prediction_rows, table_writer
+from fast_trainer.training.inference._recoding import recoder
+from fast_trainer.training.loop._torch_state import torch_settings
+from fast_trainer.training.objective._learner import Learner
+from fast_trainer.training.run_folder._folder import IMAGES, STREAMS, RunFolder
+
+
+def predict(run: Path, config: PredictConfig, out: Path, overwrite: bool) -> tuple[int, list[str]]:
+    """Returns the number of rows written, and warnings."""
+    prediction = _Prediction(run, config)
+    if must_launch(config.nproc):
+        check_launch(prediction.dataset, config.nproc, config.device)
+        return launch(partial(predict, run, config, out, overwrite), config.nproc, config.timeout)
+    prediction.write(out, overwrite)
+    return len(prediction.examples), prediction.warnings
+
+
+class _Prediction:
+    """Only rank 0 reads the run folder and writes the results."""
+
+    def __init__(self, run: Path, config: PredictConfig) -> None:
+        self.warnings: list[str] = []
+        self._run, self._config, self._job = RunFolder(run), config, current_job()
+        self._record = self._job.lead(self._run.read_record)
+        if not self._job.lead(self._run.weights.is_file):
+            raise InputError(f"{run} has no {self._run.weights.name}; finish its training with --resume.")
+        if self._record.task in (STREAMS, IMAGES):
+            inputs = "images" if self._record.task == IMAGES else "batches"
+            raise InputError(f"{run} was trained on {inputs}, not on a dataset; load its weights in Python.")
+        trained = self._job.lead(lambda: self._run.read_config(TrainConfig))
+        self._trained = dataclasses.replace(
+            trained,
+            model=config.model or trained.model,
+            threads=config.threads,
+            sampler_threads=None,
+            prefetch=None,
+            cache=config.cache,
+            cache_size=config.cache_size,
+        )
+        check_depth("fanouts", config.fanouts, trained)
+        if config.inference == "layerwise" and config.fanouts is not None:
+            raise InputError("Layer-wise inference takes all neighbours; leave out --fanouts.")
+        self.dataset = self._open_dataset()
+        contents = self.dataset._contents
+        if config.split is None:
+            self.examples = np.argsort(contents.first_numbers(np.arange(contents.num_examples)), kind="stable")
+        else:
+            self.examples = contents.examples(config.split)
+
+    def write(self, out: Path, overwrite: bool) -> None:
+        """The table and the embeddings appear whole or not at all."""
+        config = self._config
+        embeddings = None if config.embeddings is None else Path(config.embeddings)
+        check_alike(self._job, self.dataset, config)
+        self._job.lead(lambda: self._check_target(out, TABLE_SUFFIXES, overwrite))
+        if embeddings is not None:
+            self._job.lead(lambda: self._check_target(embeddings, (".npy",), overwrite))
+        device = usable_device(config.device)
+        with torch_settings(config.threads, device), contextlib.ExitStack() as files:
+            inference = self._inference(device)
+            if not self._job.is_leader:
+                deque(self._results(inference, out.parent), maxlen=0)
+                return
+            table_path = files.enter_context(staged_file(out))
+            array_path = embeddings and files.enter_context(staged_file(embeddings))
+            results = self._results(inference, out.parent)
+            self._write(inference.learner, results, table_path, out.suffix.lower() == ".csv", array_path)
+
+    def _check_target(self, path: Path, suffixes: tuple[str, ...], overwrite: bool) -> None:
+        check_file_target(path, suffixes, overwrite)
+        if path.exists() and path.suffix == ".npy" and path.resolve().is_relative_to(str(self.dataset._path)):
+            raise InputError(f"{path} is inside the dataset; choose another name.")
+
+    def _open_dataset(self) -> Dataset:
+        recorded = self._record.dataset
+        path = self._config.dataset or recorded
+        if path is None or (self._config.dataset is None and not Path(path).exists()):
+            where = "was never saved" if path is None else f"is no longer at {path}"
+            raise InputError(f"The run's dataset {where}; give a dataset folder with --dataset.")
+        dataset = Dataset.open(path)
+        if self._config.dataset is None and dataset._fingerprint != self._record.fingerprint:
+            raise InputError(f"{path} has changed since the run; to score it all the same, pass --dataset {path}.")
+        dataset._check()
+        return dataset
+
+    def _inference(self, device: torch.device) -> Inference:
+        if self._trained.model.startswith("__main__:"):
+            name = self._trained.model.removeprefix("__main__:")
+            raise InputError(f"The model {name} was defined in a script; name its file with --model file.py:{name}.")
+        if self._trained.model == PIPELINE and self._trained.pipeline is None:
+            raise InputError(
+                "The pipeline was built in Python; name a function that builds it with --model file.py:name."
+            )
+        weights, facts = self._job.lead(lambda: load_tensors(self._run.weights))
+        recode = recoder(self._record, self.dataset._contents, device, self.warnings)
+        options, wants_embeddings = loader_options(self._trained, device), self._config.embeddings is not None
+        learner = self._learner(weights).to(device)
+        return Inference(
+            learner,
+            self.dataset,
+            facts["seed"],
+            options,
+            self._trained.fuse,
+            self._config.progress,
+            wants_embeddings,
+            recode,
+        )
+
+    def _learner(self, weights: dict[str, Tensor]) -> Learner:
+        """A module that was handed to Trainer ready-made may have another width than its config says."""
+        widths = [self._trained.hidden]
+        if self._trained.model not in (*BUILT_IN_MODELS, PIPELINE):
+            widths += sorted({size for tensor in weights.values() for size in tensor.shape} - {0, *widths})
+        failures = []
+        for width in widths:
+            try:
+                learner = build_learner(self._trained, self._record, self.dataset, hidden_channels=width)
+                learner.load_weights(weights)
+                return learner
+            except InputError as error:
+                failures.append(error)
+        raise InputError(f"{failures[0]} Name the run's model with --model.") from failures[0]
+
+    def _results(self, inference: Inference, scratch_beside: Path) -> Iterable[Result]:
+        config, test = self._config, final_test_of(self._trained)
+        if (config.inference or ("sampled" if config.fanouts else self._trained.test_inference)) == "layerwise":
+            return inference.layerwise(self.examples, len(test.fanouts), scratch_beside)
+        return inference.sampled(
+            self.examples, Sampling(config.fanouts or test.fanouts, config.batch_size or test.batch_size)
+        )
+
+    def _write(
+        self, learner: Learner, results: Iterable[Result], table: Path, as_csv: bool, array: Path | None
+    ) -> None:
+        contents, task, names = self.dataset._contents, self._record.task, self._record.class_names
+        schema = prediction_rows(contents, self.examples[:0], np.zeros((0, len(names)), np.float32), task, names).schema
+        array_writer = None
+        with table_writer(table, schema, as_csv) as write_rows:
+            for examples, outputs, embeddings in results:
+                write_rows(
+                    prediction_rows(contents, examples, learner.task.scores(outputs).float().cpu().numpy(), task, names)
+                )
+                if array is not None and embeddings is not None:
+                    array_writer = array_writer or NpyWriter(array, np.float32, embeddings.shape[1:])
+                    array_writer.append(embeddings.float().cpu().numpy())
+        if array_writer is not None:
+            array_writer.finish()
+        elif array is not None:
+            write_npy(array, (), np.float32, (0,))

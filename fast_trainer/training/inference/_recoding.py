@@ -1,0 +1,70 @@
+"""Re-expresses another dataset's features in the encodings that a run was trained with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.data._contents import Contents
+from fast_trainer.data._features import encoded_width
+from fast_trainer.importers.tables._table import plain_name
+from fast_trainer.training.run_folder._folder import RunRecord
+
+
+def recoder(
+    record: RunRecord, contents: Contents, device: torch.device, warnings: list[str]
+) -> Callable[[Tensor], Tensor] | None:
+    """None where the features already mean the same. Refuses a dataset that lacks what the model needs."""
+    if record.subgraphs != (contents.subgraphs is not None):
+        kinds = ("subgraphs", "nodes") if record.subgraphs else ("nodes", "subgraphs")
+        raise InputError(f"The run was trained on {kinds[0]}, but the dataset's examples are {kinds[1]}.")
+    trained, given = record.feature_encodings, contents.encodings
+    if trained is not None and trained != given:
+        sources, scales, shifts = zip(*_columns(trained, given or [], warnings), strict=True)
+        if record.subgraphs:
+            sources, scales, shifts = (*sources, contents.in_channels - 1), (*scales, 1.0), (*shifts, 0.0)
+        index, scale, shift = (torch.tensor(values, device=device) for values in (sources, scales, shifts))
+        return lambda x: torch.addcmul(shift, x.index_select(1, index), scale)
+    num_features = 0 if contents.features is None else contents.features.width
+    if num_features != record.num_features:
+        raise InputError(f"The run was trained on {record.num_features} features, but the dataset has {num_features}.")
+    if trained is None and any(encoding.get("scale", 1) != 1 or encoding.get("mean") for encoding in given or []):
+        raise InputError("The run was trained on raw features; import the dataset with --no-standardize.")
+    return None
+
+
+def _columns(
+    trained: list[dict[str, Any]], given: list[dict[str, Any]], warnings: list[str]
+) -> list[tuple[int, float, float]]:
+    """For each trained feature: (the given feature, scale, shift) that produce it."""
+    starts = [0]
+    for encoding in given:
+        starts.append(starts[-1] + encoded_width(encoding))
+    columns: list[tuple[int, float, float]] = []
+    for old in trained:
+        position = _position(old, given)
+        new, start = given[position], starts[position]
+        if old["kind"] != "category":
+            columns.append((start, new["scale"] / old["scale"], (new["mean"] - old["mean"]) / old["scale"]))
+            continue
+        offset_of = {value: offset for offset, value in enumerate(new["values"])}
+        columns += [(start + offset_of[v], 1.0, 0.0) if v in offset_of else (0, 0.0, 0.0) for v in old["values"]]
+        if unseen := sorted(offset_of.keys() - set(old["values"])):
+            warnings.append(
+                f"the column {shown(old['column'])} has values unseen in training, taken as empty: {shown(unseen)}"
+            )
+    return columns
+
+
+def _position(old: dict[str, Any], given: list[dict[str, Any]]) -> int:
+    name, is_category = old["column"], old["kind"] == "category"
+    for normal in (str, plain_name):
+        matches = [i for i, new in enumerate(given) if normal(new["column"]) == normal(name)]
+        if len(matches) == 1 and (given[matches[0]]["kind"] == "category") == is_category:
+            return matches[0]
+    cure = f"with --categorical-columns {shown(name)}" if is_category else "from a table that has it"
+    raise InputError(
+        f"The run was trained on the {old['kind']} column {shown(name)}, which the dataset lacks; import it {cure}."
+    )

@@ -1,0 +1,254 @@
+"""The one training loop. It knows batches, a learner and a validation function, but no graphs."""
+
+import copy
+import math
+import signal
+import time
+import warnings
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fast_trainer import _native
+from fast_trainer.core._batch import Batch
+from fast_trainer.core._errors import InputError, TrainingError
+from fast_trainer.core._signals import handling
+from fast_trainer.distributed._job import Job
+from fast_trainer.memory._planner import Planner
+from fast_trainer.sampling._keys import SAMPLER_VERSION, Purpose, random_key
+from fast_trainer.training.loop._config import LoopConfig
+from fast_trainer.training.loop._monitor import StageTimer, peak_memory, training_bar
+from fast_trainer.training.loop._reducers import GradientReducer, OptimizerState
+from fast_trainer.training.loop._selection import Standing
+from fast_trainer.training.loop._torch_state import seed_torch
+from fast_trainer.training.objective._learner import Trainee
+from fast_trainer.training.run_folder._checkpoint import Checkpoint, EpochTotals, load_checkpoint, save_checkpoint
+from fast_trainer.training.run_folder._folder import TrialFolder
+
+# Reading a loss makes the host wait for the GPU, so several steps' losses are read together.
+_GPU_STEPS_BETWEEN_READS = 16
+_TRAFFIC = ("local_rows", "cached_rows", "remote_rows", "remote_bytes")
+
+
+Validation = Callable[[Callable[[], None]], dict[str, Any]]
+"""Gives the scores, and calls its argument after each batch."""
+
+
+class BatchSource(Protocol):
+    def __len__(self) -> int:
+        """0 where it is not known."""
+
+    def _batches(self, epoch: int, first_step: int) -> Generator[Batch, None, None]: ...
+
+    def _take_stage_seconds(self) -> dict[str, float]: ...
+
+    def _take_traffic(self) -> dict[str, int]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    name: str
+    seed: int
+    learner: Trainee
+    source: BatchSource
+    reducer: GradientReducer
+    job: Job
+    validate: Validation
+    callbacks: Sequence[Any]
+    metric: str
+    device: torch.device
+    folder: TrialFolder
+    """Only rank 0 touches it."""
+
+
+def check_callbacks(callbacks: Sequence[Any], *more_events: str) -> None:
+    events = ("on_step", "on_epoch", *more_events)
+    if not all(any(hasattr(callback, event) for event in events) for callback in callbacks):
+        raise InputError(f"Each callback needs a method {' or '.join(events)}.")
+
+
+class Loop:
+    def __init__(self, trial: Trial, config: LoopConfig) -> None:
+        self._trial, self._config = trial, config
+        self._optimizer = trial.reducer.new_optimizer(lr=config.lr, weight_decay=config.weight_decay)
+        self._standing = Standing(config, trial.metric)
+        self._timer = StageTimer(trial.device)
+        self._planner = None if config.memory_budget is None else Planner(config.memory_budget, config.memory_swap)
+        self._history: list[dict[str, Any]] = []
+        self._current = EpochTotals()
+        self._best_weights: dict[str, Tensor] = {}
+        self._unread_losses: list[Tensor] = []
+        self._counted_until = self._saved_at = time.perf_counter()
+        self._is_terminated = False
+        path = trial.folder.checkpoint
+        if checkpoint := trial.job.lead(lambda: path.exists() and load_checkpoint(path)):
+            self._restore(checkpoint)
+
+    def run(self) -> dict[str, Any]:
+        """Trains to the end, leaves the best weights in the learner, and returns the best epoch's record."""
+        trial, config = self._trial, self._config
+        trial.job.lead(lambda: trial.folder.write_metrics(self._history))
+        done = len(self._history) * len(trial.source) + self._current.step
+        shows_bar = config.progress and trial.job.is_leader
+        with (
+            training_bar(trial.name, config.epochs * len(trial.source) or None, done, shows_bar) as bar,
+            handling(signal.SIGTERM, lambda: setattr(self, "_is_terminated", True)),
+        ):
+            while len(self._history) < config.epochs and not self._standing.out_of_patience:
+                self._train_epoch(bar.update)
+                bar.set_postfix(self._finish_epoch(), refresh=False)
+            self._exit_if_terminated()
+        trial.learner.load_weights(self._best_weights)
+        assert self._standing.best is not None
+        return self._standing.best
+
+    @property
+    def epochs_done(self) -> int:
+        return len(self._history)
+
+    def _train_epoch(self, on_step: Callable[[], Any]) -> None:
+        self._trial.learner.train()
+        self._optimizer.param_groups[0]["lr"] = self._standing.lr
+        self._counted_until = time.perf_counter()
+        with closing(self._trial.source._batches(len(self._history), self._current.step)) as batches:
+            while True:
+                self._trial.job.meetings += 1
+                with self._timer.on_host("wait"):
+                    batch = next(batches, None)
+                if batch is None:
+                    break
+                is_overdue = time.perf_counter() - self._saved_at >= self._config.checkpoint_seconds
+                votes = self._trial.job.start_sum([self._is_terminated, is_overdue and self._trial.job.is_leader])
+                self._step(batch)
+                del batch
+                on_step()
+                must_exit, must_save = votes()
+                if must_exit or self._checkpoint_is_due(must_save > 0):
+                    self._settle()
+                    self._save()
+                if must_exit:
+                    raise SystemExit(128 + signal.SIGTERM)
+        self._settle()
+
+    def _step(self, batch: Batch) -> None:
+        trial, timer = self._trial, self._timer
+        key = random_key(trial.seed, Purpose.DROPOUT, len(self._history), self._current.step)
+        seed_torch(_native.derive(key, trial.job.rank), trial.device)
+        self._optimizer.zero_grad()
+        with nullcontext() if self._planner is None else self._planner.step():
+            with timer.on_device("forward"):
+                loss, weight = trial.reducer.forward(batch)
+            with timer.on_device("backward"):
+                totals = trial.reducer.backward(loss, weight)
+        with timer.on_device("optimizer"):
+            self._optimizer.step()
+        self._current.step += 1
+        self._unread_losses.append(totals)
+        if trial.device.type == "cpu" or len(self._unread_losses) == _GPU_STEPS_BETWEEN_READS:
+            self._read_losses()
+
+    def _read_losses(self) -> None:
+        current, unread = self._current, self._unread_losses
+        for step, (loss, weight) in enumerate(map(Tensor.tolist, unread), current.step - len(unread) + 1):
+            if not math.isfinite(loss):
+                raise TrainingError(
+                    f"The loss is not finite ({loss}) at step {step} of epoch {len(self._history) + 1}; "
+                    "lower --lr, or rescale the features."
+                )
+            current.loss += loss
+            current.weight += weight
+            self._tell(
+                "on_step", {"epoch": len(self._history) + 1, "step": step, "loss": loss / weight if weight else 0.0}
+            )
+        unread.clear()
+
+    def _settle(self) -> None:
+        """Brings the epoch's totals up to date."""
+        self._read_losses()
+        stages = self._current.stage_seconds
+        for stage, seconds in (self._trial.source._take_stage_seconds() | self._timer.take_seconds()).items():
+            stages[stage] = stages.get(stage, 0.0) + seconds
+        own, traffic = self._trial.source._take_traffic(), self._current.traffic
+        for name, count in zip(_TRAFFIC, self._trial.job.start_sum([own.get(n, 0) for n in _TRAFFIC])(), strict=True):
+            traffic[name] = traffic.get(name, 0) + count
+        now = time.perf_counter()
+        self._current.seconds += now - self._counted_until
+        self._counted_until = now
+
+    def _finish_epoch(self) -> dict[str, str]:
+        """Validates, records and saves. Returns what the progress bar shows."""
+        trial, current = self._trial, self._current
+        if current.weight == 0:
+            raise InputError(
+                f"Epoch {len(self._history) + 1} had no examples; the batches must be there for every pass."
+            )
+        trial.reducer.align()
+        with self._timer.on_host("validation"):
+            valid = trial.validate(self._exit_if_terminated)
+        peaks = trial.job.gather(peak_memory(trial.device))
+        own_record = {
+            "epoch": len(self._history) + 1,
+            "loss": current.loss / current.weight,
+            "lr": self._standing.lr,
+            "valid": valid,
+            "seconds": current.seconds,
+            "stage_seconds": current.stage_seconds | self._timer.take_seconds(),
+            **{name: max(peak.get(name, 0) for peak in peaks) for name in peaks[0]},
+            **current.traffic,
+        }
+        # Rounding may differ between machines, and all must take the same decisions.
+        record = trial.job.lead(lambda: own_record)
+        if self._standing.add(record):
+            self._best_weights = trial.learner.weights()
+        self._history.append(record)
+        self._current = EpochTotals()
+        self._save()
+        trial.job.lead(lambda: trial.folder.append_metrics(record))
+        self._tell("on_epoch", copy.deepcopy(record))
+        shown = {"epoch": str(record["epoch"]), "loss": f"{record['loss']:.4f}"}
+        if valid.get(trial.metric) is not None:
+            shown[f"valid {trial.metric}"] = f"{valid[trial.metric]:.4f}"
+        return shown
+
+    def _tell(self, event: str, record: dict[str, Any]) -> None:
+        for callback in self._trial.callbacks if self._trial.job.is_leader else ():
+            if hasattr(callback, event):
+                getattr(callback, event)(record)
+
+    def _exit_if_terminated(self) -> None:
+        if any(self._trial.job.start_sum([self._is_terminated])()):
+            self._save()
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _checkpoint_is_due(self, is_overdue: bool) -> bool:
+        step, every = self._current.step, self._config.checkpoint_steps
+        return step != len(self._trial.source) and (is_overdue or (every is not None and step % every == 0))
+
+    def _save(self) -> None:
+        optimizer_state = self._trial.reducer.collected(self._optimizer.state_dict()["state"])
+        self._trial.job.lead(lambda: self._write_checkpoint(optimizer_state))
+        self._counted_until = self._saved_at = time.perf_counter()
+
+    def _write_checkpoint(self, optimizer_state: OptimizerState) -> None:
+        weights = self._trial.learner.weights()
+        checkpoint = Checkpoint(self._history, self._current, weights, self._best_weights, optimizer_state)
+        save_checkpoint(self._trial.folder.checkpoint, checkpoint)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.sampler_version != SAMPLER_VERSION:
+            warnings.warn(
+                "The checkpoint was written with another version of the sampler, "
+                "so the run goes on with other batches than it would have had.",
+                stacklevel=1,
+            )
+        self._trial.learner.load_weights(checkpoint.weights)
+        own_state = self._trial.reducer.own_share(checkpoint.optimizer_state)
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": own_state})
+        self._history, self._current = checkpoint.history, checkpoint.current
+        self._best_weights = checkpoint.best_weights
+        for record in self._history:
+            self._standing.add(record)

@@ -1,0 +1,124 @@
+"""From one rank's loss to the gradient of the whole batch's mean loss."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fast_trainer.core._batch import Batch
+from fast_trainer.distributed._batch_norm import sync_batch_norm
+from fast_trainer.distributed._job import Job
+from fast_trainer.training.objective._learner import Trainee
+
+OptimizerState = dict[int, dict[str, Tensor]]
+
+
+class GradientReducer:
+    """As it stands, for one rank."""
+
+    def __init__(self, learner: Trainee, precision: str = "float32") -> None:
+        self._learner, self._is_narrow = learner, precision == "bfloat16"
+
+    def new_optimizer(self, **settings: Any) -> torch.optim.Optimizer:
+        return torch.optim.Adam([p for p in self._learner.parameters() if p.requires_grad], **settings)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """This rank's summed loss and label weight."""
+        with self._autocast():
+            return self._learner.loss(batch)
+
+    def backward(self, loss: Tensor, weight: Tensor) -> Tensor:
+        """Returns the sums of the two over all ranks."""
+        (loss / weight).backward()
+        return torch.stack([loss.detach(), weight])
+
+    def align(self) -> None:
+        """Makes the ranks' models equal, before they are scored."""
+
+    def collected(self, state: OptimizerState) -> OptimizerState:
+        """Gives rank 0 the whole model's weights, and returns there the whole optimizer's state."""
+        return state
+
+    def own_share(self, state: OptimizerState) -> OptimizerState:
+        """Undoes `collected`."""
+        return state
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(next(self._learner.parameters()).device.type, torch.bfloat16, enabled=self._is_narrow)
+
+
+def replicated(learner: Trainee, job: Job, precision: str, may_skip_parameters: bool) -> GradientReducer:
+    """For a model that every rank holds whole."""
+    if job.size == 1:
+        return GradientReducer(learner, precision)
+    return DataParallel(learner, job, precision, may_skip_parameters)
+
+
+class _Loss(nn.Module):
+    """DDP must see every output that the loss depends on."""
+
+    def __init__(self, learner: Trainee, may_skip_parameters: bool) -> None:
+        super().__init__()
+        self.learner = learner
+        # DDP prints a long warning if it looks for unused parameters and finds none.
+        self.unused = nn.Parameter(next(learner.parameters()).new_zeros(1)) if may_skip_parameters else None
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.learner.loss(batch)
+
+
+@dataclass
+class _Share:
+    job: Job
+    is_empty: Tensor
+
+
+class DataParallel(GradientReducer):
+    """Sums the ranks' gradients, then divides by the batch's whole weight. DDP's mean would favour small shares."""
+
+    def __init__(self, learner: Trainee, job: Job, precision: str, may_skip_parameters: bool) -> None:
+        super().__init__(sync_batch_norm(learner), precision)
+        self._job = job
+        known = inspect.signature(DistributedDataParallel).parameters
+        buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+        options: dict[str, Any] = {buffers: False, "find_unused_parameters": may_skip_parameters}
+        job.meetings += 1
+        self._share = _Share(job, torch.tensor(False))
+        self._parallel = DistributedDataParallel(
+            _Loss(learner, may_skip_parameters), gradient_as_bucket_view=True, **options
+        )
+        self._parallel.register_comm_hook(self._share, _sum_bucket)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        with self._autocast():
+            return self._parallel(batch)
+
+    def backward(self, loss: Tensor, weight: Tensor) -> Tensor:
+        totals = torch.stack([loss.detach(), weight])
+        self._share.is_empty = weight == 0
+        self._job.meetings += 1
+        summing = dist.all_reduce(totals, async_op=True)
+        loss.backward()
+        summing.wait()
+        for parameter in self._learner.parameters():
+            if parameter.grad is not None:
+                parameter.grad /= totals[1]
+        return totals
+
+    def align(self) -> None:
+        self._job.meetings += 1
+        for buffer in self._learner.buffers():
+            packed = buffer.contiguous()
+            dist.broadcast(packed, 0)
+            buffer.copy_(packed)
+
+
+def _sum_bucket(share: _Share, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    share.job.meetings += 1
+    # A mean over no examples may have left NaN.
+    bucket.buffer().masked_fill_(share.is_empty, 0)
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])

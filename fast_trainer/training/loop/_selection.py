@@ -1,0 +1,50 @@
+"""The best epoch, the learning rate and early stopping, each a pure function of the history."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fast_trainer.training.loop._config import LoopConfig
+
+_LOWER_IS_BETTER = ("loss", "rmse", "mae")
+
+
+def merit(scores: dict[str, Any], metric: str) -> tuple[float, float] | None:
+    """Orders results, higher being better. The loss breaks ties and stands in for an undefined metric."""
+    if scores["count"] == 0:
+        return None
+    if scores[metric] is None:
+        metric = "loss"
+    return (-scores[metric] if metric in _LOWER_IS_BETTER else scores[metric]), -scores["loss"]
+
+
+@dataclass
+class Standing:
+    """Folds in one epoch's record at a time, so a resumed run rebuilds it from its history."""
+
+    config: LoopConfig
+    metric: str
+    best: dict[str, Any] | None = None
+    """The best epoch's record; the latest one where there is nothing to validate on."""
+    epochs_without_gain: int = 0
+    lr_reductions: int = 0
+
+    def add(self, record: dict[str, Any]) -> bool:
+        """Returns whether this epoch is the best so far."""
+        now = merit(record["valid"], self.metric)
+        before = None if self.best is None else merit(self.best["valid"], self.metric)
+        is_best = now is None or before is None or now > before
+        if is_best:
+            self.best, self.epochs_without_gain = record, 0
+        else:
+            self.epochs_without_gain += 1
+            patience = self.config.plateau_patience
+            self.lr_reductions += patience is not None and self.epochs_without_gain % patience == 0
+        return is_best
+
+    @property
+    def lr(self) -> float:
+        return self.config.lr * self.config.plateau_factor**self.lr_reductions
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.config.patience is not None and self.epochs_without_gain >= self.config.patience

@@ -1,0 +1,1 @@
+"""What is learned: a model with its readout, its task and that task's metrics."""

@@ -1,0 +1,148 @@
+"""A model together with its task: the module that the loop trains."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fast_trainer.core._batch import Batch
+from fast_trainer.core._errors import InputError, first_line
+from fast_trainer.core._tensor_files import load_weights
+from fast_trainer.models._component import Component
+from fast_trainer.models._pipeline import Pipeline, is_loss
+from fast_trainer.models._pipeline_builder import OUTPUTS
+from fast_trainer.models._streams import SEEDS, Stream
+from fast_trainer.training.objective._readout import SubgraphReadout
+from fast_trainer.training.objective._tasks import Task
+
+
+class Trainee(nn.Module):
+    """A model with what turns a batch into a loss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The summed loss and its weight, which add up across batches and ranks."""
+        raise NotImplementedError
+
+    def weights(self) -> dict[str, Tensor]:
+        """Host copies. The model's own names are unchanged, so that it can load them."""
+        return {
+            _stored_name(name): tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in self.state_dict().items()
+        }
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        own_names = {_stored_name(name): name for name in self.state_dict()}
+        load_weights(self, {own_names.get(name, name): tensor for name, tensor in weights.items()}, "The run's weights")
+
+
+def summed(values: Tensor, weight: Tensor | int) -> Tensor:
+    """A stream's mean times the weight. A share without examples gives 0, not NaN."""
+    values = torch.as_tensor(values)
+    mean = values.to(torch.promote_types(values.dtype, torch.float32)).mean()
+    return torch.where(torch.as_tensor(weight > 0, device=mean.device), mean, 0) * weight
+
+
+class Learner(Trainee):
+    """Maps a batch to a row of outputs for each example."""
+
+    def __init__(self, model: nn.Module, task: Task, readout: SubgraphReadout | None = None) -> None:
+        super().__init__(model)
+        self.task, self.readout = task, readout
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._outputs(batch, self._scored(batch))
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        streams = self.model(batch) if isinstance(self.model, Pipeline) else {OUTPUTS: self._scored(batch)}
+        outputs = self._outputs(batch, streams[OUTPUTS])
+        loss, weight = self.task.loss(outputs.to(torch.promote_types(outputs.dtype, torch.float32)), batch.y)
+        return sum((summed(value, weight) for name, value in streams.items() if is_loss(name)), loss), weight
+
+    def check_streams(self, batch: Batch) -> None:
+        if isinstance(self.model, Pipeline):
+            width = self.task.num_outputs if self.readout is None else None
+            self.model.check(batch, {OUTPUTS: Stream((SEEDS, width), None, "what the task scores")})
+            try:
+                with torch.no_grad():
+                    self.model(batch)
+            except (RuntimeError, TypeError, IndexError) as error:
+                notes = " ".join(getattr(error, "__notes__", ()))
+                raise InputError(f"The pipeline fails on a first batch: {first_line(error)}. {notes}") from error
+
+    def with_embeddings(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The outputs, and the last hidden values that the model lets us see."""
+        if self.readout is not None:
+            pooled = self._pooled(batch, self._scored(batch), self.readout)
+            return self.readout(pooled), pooled
+        outputs = self(batch)
+        if not has_layer_hooks(self.model):
+            return outputs, outputs
+        hooks: Any = self.model
+        x, layer_outputs = batch.x, []
+        for i, block in enumerate(batch.blocks):
+            x = hooks.layer(i, x, block)
+            layer_outputs.append(x[: batch.batch_size])
+        return outputs, embedding_among(layer_outputs, hooks.head(layer_outputs))
+
+    def checked(self, outputs: Any, num_seeds: int) -> Tensor:
+        return _checked(outputs, num_seeds, self.task.num_outputs)
+
+    def _scored(self, batch: Batch) -> Any:
+        return (
+            self.model._only(OUTPUTS, batch) if isinstance(self.model, Pipeline) else self.model(batch.x, batch.blocks)
+        )
+
+    def _outputs(self, batch: Batch, scored: Any) -> Tensor:
+        if self.readout is not None:
+            return self.readout(self._pooled(batch, scored, self.readout))
+        return self.checked(scored, batch.batch_size)
+
+    def _pooled(self, batch: Batch, members: Any, readout: SubgraphReadout) -> Tensor:
+        return readout.pool(_checked(members, batch.blocks[-1].num_dst, None), batch.seed_ptr)
+
+
+def has_layer_hooks(model: nn.Module) -> bool:
+    # A submodule that happens to be called `layer` is no hook.
+    return inspect.ismethod(getattr(model, "layer", None)) and callable(getattr(model, "head", None))
+
+
+def embedding_among(layer_outputs: list[Tensor], head_output: Tensor) -> Tensor:
+    """The last layer's output, or the one before where the last layer already gives the scores."""
+    return layer_outputs[-2 if head_output is layer_outputs[-1] and len(layer_outputs) > 1 else -1]
+
+
+def _stored_name(name: str) -> str:
+    return name.removeprefix("model.") if name.startswith("model.") else f"_{name}"
+
+
+def _checked(outputs: Any, num_seeds: int, width: int | None) -> Tensor:
+    is_matrix = isinstance(outputs, Tensor) and outputs.ndim == 2
+    if is_matrix and len(outputs) == num_seeds and width in (None, outputs.shape[1]):
+        return outputs
+    found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+    raise InputError(
+        f"The model returned {found}, but must return a row for each seed: [{num_seeds}, {width or 'any width'}]."
+    )
+
+
+def reset_parameters(model: nn.Module) -> None:
+    """Draws new initial weights for a model that was handed over ready-made."""
+    covered: set[int] = set()
+    for module in reversed(list(model.modules())):
+        reset = getattr(module, "reset_parameters", None)
+        if isinstance(module, Component):
+            module._restore()
+        elif callable(reset):
+            reset()
+            covered.update(map(id, module.parameters()))
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and id(parameter) not in covered:
+            raise InputError(
+                f"Each trial needs new weights, but no reset_parameters() covers {name}; "
+                "add one, or give the model by name."
+            )

@@ -1,0 +1,163 @@
+"""What a model's outputs mean: the loss, the scores and the metrics for each kind of label."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.data._labels import NO_CLASS
+from fast_trainer.training.objective._metrics import (
+    Metrics,
+    binary_metrics,
+    multiclass_metrics,
+    multilabel_metrics,
+    regression_metrics,
+)
+
+ClassWeights = str | Sequence[float] | None
+
+
+class Task(nn.Module):
+    metric_names: ClassVar[tuple[str, ...]]
+    """The first selects the best epoch unless the user chooses another."""
+
+    def __init__(self, num_outputs: int) -> None:
+        super().__init__()
+        self.num_outputs = num_outputs
+
+    def adapt(self, training_labels: np.ndarray, class_weights: ClassWeights) -> None:
+        """Takes what the loss needs from the training split."""
+        raise NotImplementedError
+
+    def loss(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss and the summed label weight, which add up across batches."""
+        raise NotImplementedError
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        """Probabilities, or values in the targets' own units."""
+        raise NotImplementedError
+
+    def for_metrics(self, outputs: Tensor) -> Tensor:
+        """The least that `metrics` needs, since it is kept for a whole split."""
+        return outputs
+
+    def metrics(self, y: np.ndarray, kept: np.ndarray) -> Metrics:
+        raise NotImplementedError
+
+
+class _WeightedTask(Task):
+    weights: Tensor
+
+    def __init__(self, num_outputs: int) -> None:
+        super().__init__(num_outputs)
+        self.register_buffer("weights", torch.ones(num_outputs), persistent=False)
+
+    def _balanced(self, training_labels: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def adapt(self, training_labels: np.ndarray, class_weights: ClassWeights) -> None:
+        if class_weights is None:
+            return
+        weights = self._balanced(training_labels) if isinstance(class_weights, str) else np.array(class_weights)
+        if len(weights) != self.num_outputs:
+            raise InputError(f"class_weights has {len(weights)} entries, but there are {self.num_outputs} classes.")
+        self.weights.copy_(torch.from_numpy(weights))
+
+
+class Multiclass(_WeightedTask):
+    metric_names: ClassVar[tuple[str, ...]] = ("accuracy", "micro_f1")
+
+    def _balanced(self, training_labels: np.ndarray) -> np.ndarray:
+        counts = np.bincount(training_labels, minlength=self.num_outputs)
+        return counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
+
+    def loss(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        weights = self.weights.to(outputs.dtype)
+        total = F.cross_entropy(outputs, y, weights, ignore_index=NO_CLASS, reduction="sum")
+        return total, (weights[y] * (y != NO_CLASS)).sum()
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(dim=1)
+
+    def for_metrics(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(dim=1)
+
+    def metrics(self, y: np.ndarray, kept: np.ndarray) -> Metrics:
+        return multiclass_metrics(y, kept)
+
+
+class Binary(Multiclass):
+    metric_names = ("auroc", "pr_auc", "accuracy", "micro_f1", "binary_f1")
+
+    def for_metrics(self, outputs: Tensor) -> Tensor:
+        return outputs[:, 1] - outputs[:, 0]
+
+    def metrics(self, y: np.ndarray, kept: np.ndarray) -> Metrics:
+        return binary_metrics(y, kept)
+
+
+class Multilabel(_WeightedTask):
+    metric_names = ("auroc", "pr_auc", "micro_f1")
+
+    def _balanced(self, training_labels: np.ndarray) -> np.ndarray:
+        negatives, positives = ((training_labels == value).sum(axis=0) for value in (0, 1))
+        return np.maximum(negatives, 1) / np.maximum(positives, 1)
+
+    def loss(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        weights = torch.where(y == 1, self.weights, (y == 0).to(self.weights.dtype)).to(outputs.dtype)
+        targets = y.nan_to_num().to(outputs.dtype)
+        return F.binary_cross_entropy_with_logits(outputs, targets, weights, reduction="sum"), weights.sum()
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def metrics(self, y: np.ndarray, kept: np.ndarray) -> Metrics:
+        return multilabel_metrics(y, kept)
+
+
+class Regression(Task):
+    """The model predicts standardised targets, so one learning rate suits any unit."""
+
+    metric_names = ("rmse", "mae")
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, num_outputs: int) -> None:
+        super().__init__(num_outputs)
+        self.register_buffer("mean", torch.zeros(num_outputs))
+        self.register_buffer("scale", torch.ones(num_outputs))
+
+    def adapt(self, training_labels: np.ndarray, class_weights: ClassWeights) -> None:
+        if class_weights is not None:
+            raise InputError("class_weights cannot be used for regression; leave it out.")
+        targets = torch.tensor(training_labels, dtype=torch.float64).reshape(-1, self.num_outputs)
+        mean = targets.nanmean(dim=0)
+        deviation = (targets - mean).square().nanmean(dim=0).sqrt()
+        self.mean.copy_(mean.nan_to_num())
+        self.scale.copy_(torch.where(deviation > 0, deviation, 1))
+
+    def loss(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        targets = (y.reshape(outputs.shape) - self.mean) / self.scale
+        known = ~targets.isnan()
+        return ((outputs - targets.nan_to_num()) * known).square().sum(), known.sum().to(outputs.dtype)
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return outputs * self.scale + self.mean
+
+    def for_metrics(self, outputs: Tensor) -> Tensor:
+        return self.scores(outputs)
+
+    def metrics(self, y: np.ndarray, kept: np.ndarray) -> Metrics:
+        return regression_metrics(y, kept)
+
+
+TASK_TYPES: dict[str, type[Task]] = {
+    "multiclass": Multiclass,
+    "binary": Binary,
+    "multilabel": Multilabel,
+    "regression": Regression,
+}

@@ -1,0 +1,33 @@
+"""Combines the summaries of several trials."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+from fast_trainer.training.loop._selection import merit
+
+_SPLITS = ("valid", "test")
+
+
+def best_trial(summaries: list[dict[str, Any]]) -> int:
+    """The first of those with the best validation score."""
+    merits = [merit(summary["valid"], summary["selected_by"]) or (0.0, 0.0) for summary in summaries]
+    return merits.index(max(merits))
+
+
+def combine_trials(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    def over_trials(split: str, statistic: Callable[[list[float]], float]) -> dict[str, Any]:
+        columns = {name: [summary[split][name] for summary in summaries] for name in summaries[0][split]}
+        del columns["count"]
+        return {name: None if None in values else statistic(values) for name, values in columns.items()}
+
+    means = {
+        split: {"count": summaries[0][split]["count"], **over_trials(split, statistics.fmean)} for split in _SPLITS
+    }
+    return {
+        **means,
+        "std": {split: over_trials(split, statistics.stdev) for split in _SPLITS},
+        "selected_by": summaries[0]["selected_by"],
+        "best_trial": best_trial(summaries) + 1,
+        "trials": summaries,
+    }
