@@ -103,7 +103,7 @@ def seeds_taken(path, seeds):
     return [(batch.n_id[: batch.batch_size].tolist(), batch.global_batch_size) for batch in loader]
 
 
-def test_d1_uneven_batches(on_ranks, tiny, tiny_in_parts):
+def test_uneven_batches_give_ranks_equal_steps_and_each_seed_once(on_ranks, tiny, tiny_in_parts):
     for path in (tiny, tiny_in_parts):
         first, second = on_ranks(2, seeds_taken, path, list(range(0, 1290, 10)))
         assert [size for _, size in first] == [size for _, size in second] == [32, 32, 32, 32, 1]
@@ -114,7 +114,7 @@ def command(*arguments):
     return main(list(map(str, arguments)))
 
 
-def test_d2_metrics_are_over_all_ranks_without_padding(cli, on_ranks, tmp_path):
+def test_metrics_are_over_all_ranks_without_padding(cli, on_ranks, tmp_path):
     splits = {"train": np.arange(100), "valid": np.arange(100, 149), "test": np.arange(149, 200)}
     dataset = random_dataset(classes=2, splits=splits)
     partitioned(dataset, tmp_path / "parts", 2)
@@ -128,7 +128,7 @@ def test_d2_metrics_are_over_all_ranks_without_padding(cli, on_ranks, tmp_path):
 
 @pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin", "sage-res-inception", "glass"])
 @pytest.mark.parametrize("num_parts", [1, 2])
-def test_d3_a_rank_without_seeds(on_ranks, tmp_path, model, num_parts):
+def test_training_goes_on_when_a_rank_has_no_seeds(on_ranks, tmp_path, model, num_parts):
     partitioned(random_dataset(splits={"train": [3], "valid": [4], "test": [5]}), tmp_path / "parts", num_parts)
     options = {"model": model, "epochs": 3, "test_inference": "layerwise", "lr": 1e-4}
     expected = trace(tmp_path / "parts", options)[1]

@@ -99,14 +99,14 @@ def assert_same_run(run, expected):
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
-def test_d4_an_error_ends_all_ranks_and_is_shown_once(jobs):
+def test_an_error_ends_all_ranks_and_is_shown_once(jobs):
     status, output, errors = ended(jobs.start("--nproc", 2, fault="raise:1:3"))
     assert (status, output, errors.count("the true cause"), errors.count("Traceback")) == (1, "", 1, 1)
     assert "Rank 1 failed" in errors
     jobs.assert_nothing_is_left()
 
 
-def test_d4_without_a_launcher(jobs):
+def test_an_error_is_shown_once_without_a_launcher(jobs):
     results = [ended(job) for job in jobs.start_by_hand(2, fault="raise:1:3")]
     assert [(status, errors.count("the true cause")) for status, _, errors in results] == [(1, 0), (1, 1)]
     assert "Rank 1 failed" in results[0][2] and "Traceback" not in results[0][2]
@@ -137,7 +137,7 @@ def test_one_ranks_bad_input_ends_all(jobs):
     assert (first[0], second[0]) == (2, 2) and "Rank 1 stopped" in first[2] and "absent" in second[2]
 
 
-def test_d5_ctrl_c_then_two_runs_at_once_on_loopback(jobs, undisturbed):
+def test_ctrl_c_then_two_runs_at_once_on_loopback(jobs, undisturbed):
     shared_memory = set(Path("/dev/shm").iterdir())
     job = jobs.start("--nproc", 2, "--epochs", 9999, fault="announce:1:2")
     jobs.wait_for_announcement(job)

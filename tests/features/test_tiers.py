@@ -41,7 +41,7 @@ def test_the_ranks_share_out_each_global_batch(on_ranks, tiny, tiny_in_parts, in
 
 @pytest.mark.parametrize("cache", ["vip", "lookahead", "degree"])
 @pytest.mark.parametrize("prefetch", [0, 3])
-def test_d6_a_cache_at_its_bounds_gives_the_same_features(on_ranks, tiny_in_parts, cache, prefetch):
+def test_a_cache_at_its_bounds_gives_the_same_features(on_ranks, tiny_in_parts, cache, prefetch):
     sizes = ft.Dataset.open(tiny_in_parts)._contents.book.merged(2).sizes
     every_row, fetched = max(sizes) * 2 / sum(sizes), []
     for size in (0, 0.001, 0.2, every_row, 2 * every_row):

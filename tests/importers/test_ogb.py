@@ -12,7 +12,7 @@ from tests.importers.ogb_folders import write_ogb_folder
 
 
 @pytest.mark.parametrize("binary", [False, True])
-def test_both_layouts_and_s3_the_hint_about_direction(cli, tmp_path, binary):
+def test_both_layouts_import_with_a_hint_about_direction(cli, tmp_path, binary):
     source = write_ogb_folder(tmp_path / "mine", binary)
     printed = cli("import", source, "--out", tmp_path / "d")
     assert "2 nodes have no in-edges" in printed
@@ -78,7 +78,7 @@ def test_a_truncated_raw_file_is_named(cli, tmp_path, binary, name):
 
 
 @pytest.mark.parametrize("binary", [False, True])
-def test_i7_no_prompt_no_network_and_no_unpickling(tmp_path, binary):
+def test_importing_needs_no_prompt_no_network_and_no_unpickling(tmp_path, binary):
     write_ogb_folder(tmp_path / "ogbn_arxiv", binary)
     script = """
 import os, sys

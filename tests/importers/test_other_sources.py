@@ -36,7 +36,7 @@ def test_npz_dialects(importer, tmp_path, arrays):
     assert (named_labels(dataset), dataset.num_classes) == (["0", "2", "5"], 3)
 
 
-def test_npz_masks_and_i8(importer, tmp_path):
+def test_npz_masks_become_splits_and_must_not_overlap(importer, tmp_path):
     assert importer(npz(tmp_path, {"edges": [[0, 2]], "train_idx": [[0], [2]]})).splits["train"].tolist() == [0, 2]
     arrays = {"edges": [[0, 1]], "y": [0, 1, 0], "train_masks": [[1, 0, 0], [0, 0, 1]], "test_mask": [0, 0, 1]}
     assert importer(npz(tmp_path, arrays)).splits["train"].tolist() == [0]

@@ -12,7 +12,7 @@ def table(header, *columns, ids="abcdefghijklmnopqrstuvwxyz"):
     return f"{header}\n" + "".join(",".join(map(str, row)) + "\n" for row in zip(ids, *columns, strict=False))
 
 
-def test_i1_ids_stay_as_written(importer):
+def test_ids_stay_as_written(importer):
     ids = ["007", "7", "NA", "null", "12345678901234567890"]
     edges = "".join(f"{source},{target}\n" for source, target in pairwise(ids))
     assert node_ids(importer(edges)) == node_ids(importer(edges, nodes=table("id", ids=ids))) == ids
@@ -22,13 +22,13 @@ def test_whole_number_ids_are_numbered_in_order(importer):
     assert node_ids(importer("10,2\n2,-1\n")) == ["-1", "2", "10"]
 
 
-def test_i2_a_blank_label_is_no_class(importer):
+def test_a_blank_label_is_no_class(importer):
     dataset = importer(EDGES, "--label-column", -1, nodes=table("id,x,label", [1, 2, 3], [1, "", 0]))
     assert (dataset.task, named_labels(dataset), len(all_features(dataset))) == ("binary", ["1", None, "0"], 3)
     assert sorted(np.concatenate(list(dataset.splits.values()))) == [0, 2]
 
 
-def test_i3_unknown_endpoints(importer):
+def test_unknown_endpoints_are_refused_dropped_or_added(importer):
     edges, nodes = EDGES + "\nc,x\ny,x\n", table("id,x,label", [1, 2, 3], "pqp")
     message = importer.refuses(edges, nodes=nodes)
     assert all(part in message for part in ("2 edge(s)", "edges.csv, line 5, 'x'", "--dangling"))
@@ -38,7 +38,7 @@ def test_i3_unknown_endpoints(importer):
     assert (all_features(added)[:, 0].tolist(), named_labels(added)) == ([1, 2, 3, 0, 0], [*"pqp", None, None])
 
 
-def test_i4_repeated_node_rows(cli, importer):
+def test_repeated_node_rows_must_agree(cli, importer):
     def nodes(last):
         return table("id,x,note", [1, 2, 3, last], ["one thing", "and another", "a third", "differs here"], ids="abca")
 
@@ -48,7 +48,7 @@ def test_i4_repeated_node_rows(cli, importer):
 
 
 @pytest.mark.parametrize("cell", ["", "NaN", "NA", "inf"])
-def test_i5_a_feature_that_is_not_finite(importer, cell):
+def test_a_feature_that_is_not_finite_is_refused_or_filled(importer, cell):
     nodes = table("id,x", [1, cell, 3])
     message = importer.refuses(EDGES, nodes=nodes)
     assert all(part in message for part in ("line 3, column 'x'", "--fill-missing"))
@@ -57,14 +57,14 @@ def test_i5_a_feature_that_is_not_finite(importer, cell):
     assert "line 2, column 1" in importer.refuses("0,1\n", features=f"1,2\n3,{cell}\n")
 
 
-def test_i5_a_feature_too_large_for_float16(importer):
+def test_a_feature_too_large_for_float16_is_refused(importer):
     message = importer.refuses(
         EDGES, "--no-standardize", "--feature-dtype", "float16", nodes=table("id,x", [1, 1e6, 3])
     )
     assert all(part in message for part in ("line 3, column 'x'", "--feature-dtype float32"))
 
 
-def test_i8_a_node_in_two_splits(importer):
+def test_a_node_in_two_splits_is_refused(importer):
     nodes = table("id,part", ["train", "train", "test", "test"], ids="abca")
     assert "'a' is on line 2" in importer.refuses(EDGES, "--split-column", "part", nodes=nodes)
 

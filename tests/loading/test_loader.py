@@ -90,7 +90,7 @@ def test_a_batch_survives_pickling():
     assert torch.equal(copy.blocks[0].e_id, batch.blocks[0].e_id)
 
 
-def test_s8_offsets_past_32_bits(tmp_path):
+def test_offsets_past_32_bits_reach_the_right_edges_and_rows(tmp_path):
     num_edges, num_nodes, width = 2**31 + 8, 2**21 + 4, 1024
     indices = np.lib.format.open_memmap(tmp_path / "indices.npy", "w+", np.int32, (num_edges,))
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (num_nodes, width))
@@ -109,7 +109,7 @@ def test_s8_offsets_past_32_bits(tmp_path):
 
 @needs_linux
 @pytest.mark.parametrize("leave_early", [False, True])
-def test_s9_memory_stays_flat_and_no_threads_are_left(leave_early):
+def test_memory_stays_flat_and_no_threads_are_left(leave_early):
     loader = ft.Loader(random_dataset(5000, width=128), np.arange(2000), [5, 5], 400)
 
     def resident_after(passes):

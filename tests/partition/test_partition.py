@@ -95,7 +95,7 @@ def test_the_hottest_rows_of_a_part_come_first(tiny, tmp_path):
     "edges", [[(node, node + 1) for node in range(39)], [], [(0, 0)] * 3, [(node, 0) for node in range(40)]]
 )
 @pytest.mark.parametrize("num_parts", [1, 4, 40])
-def test_p1_awkward_graphs(strategy, edges, num_parts, tmp_path, capfd):
+def test_awkward_graphs_are_partitioned_whole_and_in_balance(strategy, edges, num_parts, tmp_path, capfd):
     whole = from_edges(edges, 40)
     parts = partitioned(whole, tmp_path / "parts", num_parts, strategy=strategy)
     assert_same_data(parts, whole)
@@ -103,14 +103,14 @@ def test_p1_awkward_graphs(strategy, edges, num_parts, tmp_path, capfd):
     assert capfd.readouterr().out == ""
 
 
-def test_p1_more_parts_than_nodes_are_refused(cli, tmp_path):
+def test_more_parts_than_nodes_are_refused(cli, tmp_path):
     from_edges([(0, 1)], 5).save(tmp_path / "data")
     assert "from 1 to 5" in cli.refuses("partition", tmp_path / "data", "--parts", 8, "--out", tmp_path / "parts")
     assert not (tmp_path / "parts").exists()
 
 
 @needs_linux
-def test_p2_features_stream(tmp_path):
+def test_partitioning_does_not_hold_all_features_in_memory(tmp_path):
     shape = (1 << 15, 1 << 13)
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, shape)[:, 0] = np.arange(shape[0])
     (tmp_path / "edges.csv").write_text("".join(f"{node},{node // 2}\n" for node in range(shape[0])))
@@ -125,7 +125,7 @@ def test_p2_features_stream(tmp_path):
     subprocess.run(["rm", "-r", tmp_path], check=True)
 
 
-def test_i1_ids_come_back_as_written(cli, tmp_path, monkeypatch):
+def test_ids_come_back_as_written(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ids = ["007", "7", "NA", "null", "12345678901234567890"]
     (tmp_path / "nodes.csv").write_text("id,label\n" + "".join(f"{id},{i % 2}\n" for i, id in enumerate(ids)))

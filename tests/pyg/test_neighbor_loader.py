@@ -95,12 +95,12 @@ def test_a_model_gives_the_full_graphs_result_also_trimmed_and_layerwise(options
     torch.testing.assert_close(model.inference(NeighborLoader(data, [-1], batch_size=9, **options)), expected)
 
 
-def test_s2_a_repeated_seed_is_fed_twice():
+def test_a_repeated_seed_is_fed_twice():
     batch = only(graph([(1, 0), (2, 0)], 3), [-1], [0, 0])
     assert (batch.n_id.tolist(), batch.edge_index.tolist()) == ([0, 0, 1, 2], [[2, 3, 2, 3], [0, 0, 1, 1]])
 
 
-def test_s5_l1_positions_ids_and_masks():
+def test_seeds_may_be_ids_or_a_mask_and_input_id_follows_pyg():
     data, mask = graph([(1, 4)], 5), np.array([0, 0, 1, 0, 1], bool)
     for seeds in ([4, 2], np.array([4, 2]), torch.tensor([4, 2], dtype=torch.int32)):
         batch = only(data, [1], seeds)
@@ -114,7 +114,7 @@ def test_s5_l1_positions_ids_and_masks():
 
 
 @pytest.mark.parametrize("scale", [1, -0.5, 0.5])
-def test_l2_the_future_stays_out(scale):
+def test_temporal_sampling_draws_nothing_from_the_future(scale):
     shift = 0 if scale > 0 else -9
     times = [abs(scale) * t + shift for t in (6, 4, 5)]
     data, now = (
@@ -142,7 +142,7 @@ def both_loaders(weights, fanout, replace, count):
 
 
 @pytest.mark.parametrize(("fanout", "replace", "expected"), [(2, False, [2]), (-1, False, [2]), (2, True, [2, 2])])
-def test_l3_a_zero_weight_is_never_drawn(fanout, replace, expected):
+def test_a_zero_weight_is_never_drawn(fanout, replace, expected):
     assert list(both_loaders([0.0, 1.0], fanout, replace, 5)) == [[expected] * 5] * 2
 
 
@@ -166,7 +166,7 @@ def test_train_samples_by_weight(cli, tiny, tmp_path):
     assert "accuracy 1.0000" not in cli("train", tmp_path / "data", "--out", tmp_path / "even", *options)
 
 
-def test_l4_a_false_promise_of_order_does_no_harm():
+def test_a_false_promise_of_order_does_no_harm():
     batch = only(graph([(0, 2), (1, 0), (2, 1)], 3), [-1], [0], is_sorted=True)
     assert (batch.n_id.tolist(), batch.e_id.tolist()) == ([0, 1], [1])
 

@@ -66,12 +66,12 @@ def assert_uniform(counts, outcomes, trials, p):
     assert all(abs(n - trials * p) <= 5 * math.sqrt(trials * p * (1 - p)) for n in counts.values())
 
 
-def test_s1_every_pair_is_equally_likely_across_nodes():
+def test_every_pair_is_equally_likely_across_nodes():
     pairs = Counter(tuple(sorted(draw)) for draw in draws_of_many_nodes(5, 2, 50_000))
     assert_uniform(pairs, combinations(range(5), 2), 50_000, 0.1)
 
 
-def test_s1_every_pair_is_equally_likely_across_seeds():
+def test_every_pair_is_equally_likely_across_seeds():
     star = from_edges([(source, 5) for source in range(5)], 6)
     pairs = Counter(tuple(one_batch(star, [5], [2], seed=seed).n_id[1:].tolist()) for seed in range(2000))
     assert_uniform(pairs, combinations(range(5), 2), 2000, 0.1)
@@ -100,19 +100,19 @@ def test_shuffles_are_uniform():
     assert_uniform(orders, permutations(range(3)), 1200, 1 / 6)
 
 
-def test_s2_a_repeated_seed_gets_a_row_each():
+def test_a_repeated_seed_gets_a_row_each():
     batch = one_batch(from_edges([(1, 0), (2, 0)], 3), [0, 0], [-1])
     assert (batch.batch_size, batch.n_id.tolist()) == (2, [0, 0, 1, 2])
     assert batch.blocks[0].edge_index.tolist() == [[2, 3, 2, 3], [0, 0, 1, 1]]
 
 
-def test_s3_only_in_edges_are_followed():
+def test_only_in_edges_are_followed():
     dataset = from_edges([(3, 1)], 4)
     assert one_batch(dataset, [3], [5]).blocks[0].edge_index.shape == (2, 0)
     assert one_batch(dataset, [1], [5]).n_id.tolist() == [1, 3]
 
 
-def test_s4_the_last_isolated_node_is_predicted_and_ids_beyond_raise():
+def test_the_last_isolated_node_is_predicted_and_ids_beyond_raise():
     dataset = from_edges([(0, 1), (4, 3)], 6, x=np.eye(6))
     batch = one_batch(dataset, [5], [2, 2])
     assert ft.build_model("sage", 6, 4, 3, 2)(batch.x, batch.blocks).isfinite().tolist() == [[True] * 3]
@@ -121,7 +121,7 @@ def test_s4_the_last_isolated_node_is_predicted_and_ids_beyond_raise():
             one_batch(dataset, [seed], [2])
 
 
-def test_s5_a_mask_is_not_read_as_ids():
+def test_a_mask_is_not_read_as_ids():
     dataset, mask = from_edges([], 4), [False, True, False, True]
     for form in (mask, np.array(mask), torch.tensor(mask)):
         assert one_batch(dataset, form, [1]).n_id.tolist() == [1, 3]
@@ -131,7 +131,7 @@ def test_s5_a_mask_is_not_read_as_ids():
         one_batch(dataset, [1.0], [1])
 
 
-def test_s6_threads_and_prefetch_do_not_change_batches():
+def test_threads_and_prefetch_do_not_change_batches():
     dataset = random_dataset(500)
     epochs = [
         [as_lists(b) for b in ft.Loader(dataset, "train", [3, 2], 16, num_threads=threads, prefetch=prefetch)]
@@ -140,7 +140,7 @@ def test_s6_threads_and_prefetch_do_not_change_batches():
     assert all(epoch == epochs[0] for epoch in epochs)
 
 
-def test_s7_each_pass_has_another_order_and_other_neighbours():
+def test_each_pass_has_another_order_and_other_neighbours():
     dataset = random_dataset()
     shuffled = ft.Loader(dataset, "train", [2], 1000)
     first, second = (next(iter(shuffled)).n_id[:120].tolist() for _ in range(2))

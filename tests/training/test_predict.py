@@ -48,7 +48,7 @@ def train_on(cli, ids, labels, *flags, splits=("train", "train", "valid", "train
     cli("train", "data", "--out", "run", *QUICK)
 
 
-def test_i1_i2_i6_ids_and_labels_come_back_as_written(cli, tmp_path):
+def test_ids_and_labels_come_back_as_written(cli, tmp_path):
     ids = ["007", "7", "NA", "null", "12345678901234567890"]
     train_on(cli, ids, [0, 2, 0, "", 5])
     table = predicted(cli)
