@@ -8,7 +8,7 @@ SANITIZERS := -pthread -fsanitize=address,undefined -fno-sanitize-recover=all
 # Packages are installed without compiling, so each new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint sanitize gpu
+.PHONY: install demo test quick lint sanitize gpu
 
 install: $(VENV)/.installed
 
@@ -29,6 +29,9 @@ demo: install
 
 test: $(VENV)/.dev-installed
 	$(BIN)/python -m pytest $(ARGS)
+
+quick: $(VENV)/.dev-installed
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

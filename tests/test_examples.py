@@ -48,6 +48,7 @@ def test_the_strategies(cli, tmp_path):
     assert mine["remote_rows"] < none["remote_rows"]
 
 
+@pytest.mark.slow
 def test_the_ddp_loop_under_torchrun(tmp_path):
     (script,) = examples("distributed.md")
     (tmp_path / "loop.py").write_text(script + "print(f'rank ends with {model.convs[0].lin_l.bias.sum():.9f};')\n")

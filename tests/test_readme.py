@@ -15,6 +15,7 @@ COMMANDS = [shlex.split(line, comments=True) for kind, text in BLOCKS if not kin
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "datasets" / "README.md"]
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     assert COMMANDS[:2] == [["make", "demo"], ["make", "test"]] and "\nmake test\n" in (ROOT / ".ci/run").read_text()
     # It takes this environment as installed.

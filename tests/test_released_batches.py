@@ -129,7 +129,6 @@ def test_set_epoch_gives_the_released_second_epoch(released, case):
     assert [epoch_digests(loader, case)] == approximately(released["loader"][case][1:])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", ON_TWO_RANKS)
 def test_each_of_two_ranks_gets_its_released_share(released, on_ranks, case):
     assert on_ranks(2, two_epochs, case) == [approximately(share) for share in released["two ranks"][case]]

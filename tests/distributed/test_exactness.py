@@ -46,6 +46,7 @@ def assert_same_on(on_ranks, size, path, options, expected):
             assert summary[split] == pytest.approx(expected[2][split], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize(
     "options",
@@ -63,6 +64,7 @@ def test_gradients_and_20_losses_do_not_depend_on_the_ranks(on_ranks, tiny_in_pa
     assert_same_on(on_ranks, size, tiny_in_parts, options, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("model", ["sage", "gcn", "jknet"])
 def test_fused_and_plain_runs_give_the_same_losses(on_ranks, tiny_in_parts, model, size):
@@ -71,12 +73,14 @@ def test_fused_and_plain_runs_give_the_same_losses(on_ranks, tiny_in_parts, mode
     assert_same_on(on_ranks, size, tiny_in_parts, options | {"fuse": "on"}, expected)
 
 
+@pytest.mark.slow
 def test_an_unpartitioned_dataset_on_any_number_of_ranks(on_ranks, tiny):
     options = {"test_inference": "layerwise", "batch_size": 61}
     for size in (2, 4):
         assert_same_on(on_ranks, size, tiny, options, trace(tiny, options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "multilabel", "regression"])
 def test_every_task_with_missing_labels(on_ranks, tmp_path, task):
     random = np.random.default_rng(0)
@@ -87,6 +91,7 @@ def test_every_task_with_missing_labels(on_ranks, tmp_path, task):
     assert_same_on(on_ranks, 4, tmp_path / "parts", {"epochs": 2}, trace(tmp_path / "parts", {"epochs": 2}))
 
 
+@pytest.mark.slow
 def test_subgraphs_with_batch_norm(cli, on_ranks, tmp_path):
     """Subgraphs share no nodes, so even batch norm sees the same rows on any number of ranks."""
     cli("import", write_subgraphs(tmp_path / "folder"), "--undirected", "--out", tmp_path / "data")
@@ -126,6 +131,7 @@ def test_metrics_are_over_all_ranks_without_padding(cli, on_ranks, tmp_path):
     assert summaries[0]["test"]["auroc"] == pytest.approx(auroc)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin", "sage-res-inception", "glass"])
 @pytest.mark.parametrize("num_parts", [1, 2])
 def test_training_goes_on_when_a_rank_has_no_seeds(on_ranks, tmp_path, model, num_parts):
@@ -137,6 +143,7 @@ def test_training_goes_on_when_a_rank_has_no_seeds(on_ranks, tmp_path, model, nu
         assert summary["test"]["count"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["none", "halo", "simulation", "vip", "lookahead"])
 @pytest.mark.parametrize(("size", "fuse"), [(2, "off"), (4, "off"), (4, "auto")])
 def test_the_traffic_is_what_simulate_predicts(cli, on_ranks, tiny_in_parts, tmp_path, cache, size, fuse):
@@ -185,6 +192,7 @@ def predict_from_own_copy(path, *arguments):
     return command("predict", *arguments, "--dataset", own_copy(path)._path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", ["sampled", "layerwise"])
 def test_predict(on_ranks, tiny_in_parts, tmp_path, inference):
     trace(tiny_in_parts, {}, tmp_path / "run")
@@ -248,6 +256,7 @@ def compare_batch_norms():
     return True
 
 
+@pytest.mark.slow
 def test_batch_norm_across_ranks_equals_torchs_on_all_rows(on_ranks):
     assert all(on_ranks(4, compare_batch_norms))
 

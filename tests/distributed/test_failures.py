@@ -29,7 +29,7 @@ FLAGS += ["--device", "cpu", "--no-progress"]
 # Far below the default --timeout: a job that needed that to end would fail the test.
 PATIENCE = 120
 
-pytestmark = needs_linux
+pytestmark = [needs_linux, pytest.mark.slow]
 
 
 class Jobs:

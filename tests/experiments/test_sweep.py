@@ -59,6 +59,7 @@ def test_it_survives_a_failed_point_and_repeats_only_that(sweep, tmp_path):
     assert [row["score.top"] for row in table(tmp_path)] == ["5.5", "3.5", "7.5"]
 
 
+@pytest.mark.slow
 def test_training_and_its_report(sweep, cli, tmp_path):
     study = "options: {epochs: 9, fanouts: '3,3', fuse: off, replace: yes}\ngrid: {hidden: [8]}\nrepeats: 2"
     assert sweep(study, "--set", "epochs=2")[0] == 0
@@ -130,6 +131,7 @@ def test_the_shipped_studies_give_jobs_for_each_dataset(sweep, tmp_path, study, 
     assert len(scripts) >= 3 and all(f"-- {dataset})" in script for script in scripts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "study, setting, axis, labels",
     [

@@ -28,6 +28,7 @@ def checked_epochs(path, options, epochs=2):
     return seeds, loader._take_traffic().get("remote_rows", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("in_parts", [True, False])
 def test_the_ranks_share_out_each_global_batch(on_ranks, tiny, tiny_in_parts, in_parts, size):
@@ -58,6 +59,7 @@ def fill_in_small_pieces(path):
         _arrays.CHUNK_BYTES = before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_all_tiers_together_in_each_stored_type(on_ranks, tmp_path, dtype):
     dataset = random_dataset(500, x=torch.randn(500, 17).to(dtype))
@@ -92,6 +94,7 @@ def leave_early(path, prefetch):
     return count == len(loader), stage_threads()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_passes_may_be_left_early_and_interleaved(on_ranks, tiny_in_parts, prefetch):
     assert on_ranks(4, leave_early, tiny_in_parts, prefetch) == [(True, 0)] * 4

@@ -77,6 +77,7 @@ def test_a_truncated_raw_file_is_named(cli, tmp_path, binary, name):
     assert name in cli.refuses("import", source, "--out", tmp_path / "d")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("binary", [False, True])
 def test_importing_needs_no_prompt_no_network_and_no_unpickling(tmp_path, binary):
     write_ogb_folder(tmp_path / "ogbn_arxiv", binary)

@@ -114,6 +114,7 @@ def test_an_elliptic2_folder(importer, tmp_path):
     assert "nodes.csv, line 3, '99'" in importer.refuses(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "arguments", "counts"),
     [

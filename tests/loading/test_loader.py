@@ -135,6 +135,7 @@ def test_an_exception_in_the_consumer_stops_the_threads():
     assert loader_threads() == 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_process_that_waits_for_a_batch():
     script = """
 import numpy as np, fast_trainer as ft

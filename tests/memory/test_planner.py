@@ -34,6 +34,7 @@ def halfway(model, *inputs):
     return (least + roomy.plan.unplanned_peak) // 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sage", "gcn", "gat", "gin", "jknet", "sage-res-inception"])
 def test_graph_models_over_sampled_batches(name):
     model = ft.build_model(name, 8, 48, 3, num_layers=6)
@@ -55,6 +56,7 @@ class Narrow(nn.Sequential):
             return super().forward(x).float()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build, shape",
     [
@@ -204,6 +206,7 @@ print(measured([functools.partial(step, planner) for step in steps])[1] / budget
 """
 
 
+@pytest.mark.slow
 @needs_linux
 def test_the_resident_peak_with_heap_and_pools_keeps_to_the_budget():
     assert 0.5 < float(subprocess.check_output([sys.executable, "-c", RESIDENT], cwd=ROOT)) <= 1

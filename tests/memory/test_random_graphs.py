@@ -1,5 +1,6 @@
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import Phase, given, settings
@@ -115,6 +116,7 @@ def budget_between(model, x, share, **options):
     return int(least + share * max(0, roomy.plan.unplanned_peak - least))
 
 
+@pytest.mark.slow
 @unshrunk
 @given(programs(OWN_OPERATIONS), st.sampled_from([0, 0.2, 0.6]), st.booleans())
 def test_results_are_identical_over_batches_of_differing_sizes(model, share, swap):
@@ -124,6 +126,7 @@ def test_results_are_identical_over_batches_of_differing_sizes(model, share, swa
         assert_identical(results_of_step(model, planner, x[:rows]), results_of_step(twin, None, x[:rows]))
 
 
+@pytest.mark.slow
 @unshrunk
 @given(programs(OPERATIONS), st.sampled_from([0, 0.2, 0.6]), st.sampled_from([None, 4]))
 def test_the_allocator_stays_within_the_budget(model, share, max_depth):

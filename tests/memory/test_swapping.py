@@ -71,6 +71,7 @@ with ft.memory.Planner(2 << 20, max_depth=0, scratch=sys.argv[1]).step():
 """
 
 
+@pytest.mark.slow
 @needs_linux
 def test_a_killed_process_leaves_no_file(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -33,6 +33,7 @@ def steps_under_ddp(swap):
     return planner.plan.peak / planner.plan.unplanned_peak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swap", [False, True])
 def test_ddp_with_a_budget_for_each_rank(on_ranks, swap):
     assert max(on_ranks(2, steps_under_ddp, swap)) < 0.7
@@ -52,10 +53,12 @@ def steps_with_large_parameters():
         step(model, planner)
 
 
+@pytest.mark.slow
 def test_the_budget_that_the_first_step_names_holds_when_ddp_rebuilds_its_buckets(on_ranks):
     on_ranks(2, steps_with_large_parameters)
 
 
+@pytest.mark.slow
 def test_the_flag_names_a_budget_that_gives_the_same_run(cli, tiny, tmp_path):
     command = ["train", tiny, "--model", "gin", "--fanouts", "3,3,3,3,3", "--epochs", 1, "--no-memory-swap", "--out"]
     message = cli.refuses(*command, tmp_path / "within", "--memory-budget", "10kB")
@@ -76,6 +79,7 @@ def cnn_runs(plan, folder):
     train("within", memory_budget=caught.value.least)
 
 
+@pytest.mark.slow
 def test_a_planned_cnn_on_two_ranks(on_ranks, tmp_path):
     plan = write_plan(
         tmp_path / "plan.json",

@@ -193,6 +193,7 @@ def test_a_loaders_forked_workers_leave_the_step_alone():
     assert_identical(gradients(ft.memory.Planner(8 * ACTIVATION, max_depth=0)), gradients(None))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
 def test_a_compiled_model_runs_eagerly(forgetful):
     graphs, model = [], mlp(2, 8)

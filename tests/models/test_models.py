@@ -38,6 +38,7 @@ def test_all_neighbours_give_the_full_graph_result(name, num_layers, weighted):
         torch.testing.assert_close(model(batch.x, batch.blocks), expected[seeds], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replace", [False, True])
 @pytest.mark.parametrize("layer", [neighbour_sum, GcnLayer(8, 3), GinLayer(torch.nn.Identity())])
 def test_sampled_sums_are_unbiased(layer, replace):

@@ -92,6 +92,7 @@ def test_relu_lets_nan_through():
     assert Activation(True)(x).isnan() and dense([x], torch.ones(1, 1), None, Activation(True)).isnan()
 
 
+@pytest.mark.slow
 def test_the_operators_are_registered_as_torch_expects():
     x, weight, bias, own = leaves((9, 4), (3, 4), 3, (5, 1))
     torch.library.opcheck(OPS.dense, ([x], weight, bias, 1, True, 0.5, 7))

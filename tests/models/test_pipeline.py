@@ -242,6 +242,7 @@ def train_from_config(dataset, run):
     return main(["train", str(dataset), "--out", str(run), "--config", str(ROOT / "datasets" / "embedding.yaml")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_lastfm_asia_learns_from_its_graph_alone(cli, on_ranks, tmp_path, size):
     folder = shared_data("lastfm_asia")

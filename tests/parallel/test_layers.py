@@ -87,7 +87,7 @@ def compare_layers(make, count):
     return count
 
 
-@pytest.mark.parametrize("size", [1, 4, 6])
+@pytest.mark.parametrize("size", [1, *(pytest.param(size, marks=pytest.mark.slow) for size in (4, 6))])
 @pytest.mark.parametrize(("make", "count"), [(convolution, 70), (pooling, 40), (linear, 25), (batch_norm, 20)])
 def test_outputs_gradients_and_state(on_ranks, make, count, size):
     assert on_ranks(size, compare_layers, make, count) == [count] * size
@@ -120,6 +120,7 @@ def compare_losses():
     return sum(map(bool, values))
 
 
+@pytest.mark.slow
 def test_losses(on_ranks):
     assert min(on_ranks(4, compare_losses)) > 0
 
@@ -134,5 +135,6 @@ def run_example():
     return losses[0] > losses[-1] > nn.functional.mse_loss(plain(names["images"]), names["images"]).item()
 
 
+@pytest.mark.slow
 def test_the_manuals_example_learns_and_gives_ordinary_weights(on_ranks):
     assert on_ranks(4, run_example) == [True] * 4

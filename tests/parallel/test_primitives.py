@@ -87,7 +87,7 @@ def largest_adjoint_error(name):
     return max(errors)
 
 
-@pytest.mark.parametrize("size", [1, 6])
+@pytest.mark.parametrize("size", [1, pytest.param(6, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_adjoints(on_ranks, name, size):
     assert max(on_ranks(size, largest_adjoint_error, name)) < 1e-12
@@ -109,6 +109,7 @@ def keep_types_in_a_cycle():
     return tuple(moved.shape)
 
 
+@pytest.mark.slow
 def test_types_cycles_and_the_batch_size(on_ranks):
     assert on_ranks(4, keep_types_in_a_cycle) == [(3, 0), (3, 2), (3, 0), (3, 0)]
 
@@ -139,6 +140,7 @@ def faults():
     return [*messages, refusal(parallel.all_reduce, torch.ones(1), grid)]
 
 
+@pytest.mark.slow
 def test_all_ranks_get_the_same_clear_error_and_grids_leak_nothing(on_ranks):
     first, *others = on_ranks(4, faults)
     causes = "broadcast|axes|one tensor|one shape|one type|1 rank(s)|same grids|distinct|0 to 3|"

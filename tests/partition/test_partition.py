@@ -109,6 +109,7 @@ def test_more_parts_than_nodes_are_refused(cli, tmp_path):
     assert not (tmp_path / "parts").exists()
 
 
+@pytest.mark.slow
 @needs_linux
 def test_partitioning_does_not_hold_all_features_in_memory(tmp_path):
     shape = (1 << 15, 1 << 13)

@@ -88,6 +88,7 @@ def test_bad_options(cli, tiny_in_parts, flags, message):
     assert message in cli.refuses("simulate", tiny_in_parts, *flags)
 
 
+@pytest.mark.slow
 def test_com_dblp(cli, tmp_path):
     source, data, parts = shared_data("com_dblp/dblp.csv.gz"), tmp_path / "data", tmp_path / "parts"
     cli("import", source, "--undirected", "--random-split", "0.5,0,0", "--out", data)

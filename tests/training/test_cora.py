@@ -18,6 +18,7 @@ def cora(tmp_path_factory):
     return root / "dataset"
 
 
+@pytest.mark.slow
 def test_sage_reaches_the_reference_accuracy(cli, cora, tmp_path):
     cli("train", cora, "--out", tmp_path, *OPTIONS, "--trials", 5)
     test = read_summary(tmp_path)["test"]
@@ -25,12 +26,14 @@ def test_sage_reaches_the_reference_accuracy(cli, cora, tmp_path):
     assert test["accuracy"] >= 0.79
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gcn", "gat", "gin", "jknet", "sage-res-inception"])
 def test_the_other_models_learn(cli, cora, tmp_path, model):
     cli("train", cora, "--out", tmp_path, *OPTIONS, "--model", model)
     assert read_summary(tmp_path)["test"]["accuracy"] >= 0.70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["cora_csv", "cora_bin"])
 def test_both_ogb_layouts_import_and_train(cli, cora, tmp_path, layout):
     cli("import", shared_data(f"ogb_layout/{layout}"), "--undirected", "--out", tmp_path / "d")

@@ -31,6 +31,7 @@ def results(run):
     return (run / "model.safetensors").read_bytes(), history, read_summary(run)
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_ends_with_identical_weights(cli, tiny, tmp_path):
     options = [*OPTIONS, "--epochs", "6", "--trials", "2"]
     cli("train", tiny, "--out", tmp_path / "whole", *options)
@@ -73,6 +74,7 @@ def test_stopping_before_any_write_ends_with_identical_weights(tmp_path, monkeyp
         assert results(tmp_path / str(fatal)) == results(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_be_extended(cli, tiny, tmp_path):
     cli("train", tiny, "--out", tmp_path / "whole", *OPTIONS, "--epochs", 3)
     cli("train", tiny, "--out", tmp_path / "grown", *OPTIONS, "--epochs", 1)

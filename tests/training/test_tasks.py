@@ -110,6 +110,7 @@ def test_pooling(pooling, expected):
     assert pooled[:, 0].tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "importing", "training", "metric", "least"),
     [

@@ -98,6 +98,7 @@ def compare_stretches(name, stretches):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stretches",
     [
@@ -113,6 +114,7 @@ def test_plans_that_widen_narrow_and_skip(on_ranks, stretches):
     on_ranks(len(stretches[0]), compare_stretches, "small-cnn", stretches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize(("name", "seeds"), [(KNOTTY, range(6)), ("inception", [0]), ("small-cnn", [1])])
 def test_random_plans_with_branches_and_tiles(on_ranks, size, name, seeds):

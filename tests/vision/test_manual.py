@@ -5,9 +5,12 @@ import re
 import runpy
 import shlex
 
+import pytest
+
 from tests.helpers import ROOT, read_summary
 
 
+@pytest.mark.slow
 def test_the_commands_the_edit_and_the_script(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", (ROOT / "docs" / "cnn.md").read_text())

@@ -130,6 +130,7 @@ def test_counts_that_change_without_transfers_are_refused(cli, tmp_path):
     assert "layer 6 (linear): rank 0 has 4 samples" in refusal_of(cli, tmp_path / "plan.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vggBgJobB16", "wrnBgJobB16"])
 def test_deeppools_own_plans_take_a_step(name):
     """On a short batch, since a full one takes a CPU half a minute."""

@@ -25,6 +25,7 @@ def train(plan, data, run, options, resume=False, callbacks=()):
     return ft.vision.train(plan, data, dataclasses.replace(QUIET, **options), run, resume=resume, callbacks=callbacks)
 
 
+@pytest.mark.slow
 def test_small_cnn_learns_mnist_on_two_uneven_ranks(on_ranks, tmp_path):
     files = [shared_data("mnist_test") / f"t10k-{name}-ubyte.gz" for name in ("images-idx3", "labels-idx1")]
     subprocess.run([sys.executable, ROOT / "datasets" / "mnist_folder.py", *files, tmp_path / "mnist"], check=True)
@@ -33,6 +34,7 @@ def test_small_cnn_learns_mnist_on_two_uneven_ranks(on_ranks, tmp_path):
     assert test["count"] == 2000 and test["accuracy"] >= 0.96
 
 
+@pytest.mark.slow
 def test_small_cnn_learns_cifar_on_two_uneven_ranks(on_ranks, tmp_path):
     plan = write_plan(tmp_path / "plan.json", "small-cnn", [3, 32, 32], 10, uneven)
     test = on_ranks(2, train, plan, shared_data("cifar10_folder"), None, {})[0]["test"]
@@ -96,6 +98,7 @@ def spans_of(run):
     return {(event["pid"] - 1, event["name"]) for event in events if event["ph"] == "X" and event["dur"] >= 0}
 
 
+@pytest.mark.slow
 def test_the_commands_with_a_measured_link_a_background_job_and_a_trace(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "job.py").write_text("def job(): return lambda: None\ndef needy(x): pass")

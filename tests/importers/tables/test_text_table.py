@@ -3,6 +3,7 @@ from pathlib import Path
 from unittest import mock
 
 import pyarrow as pa
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +24,7 @@ def read(path, delimiter):
         return str(error)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.lists(st.tuples(cells, cells), max_size=4), st.sampled_from([",", "\t", " "]), st.sampled_from([1, 9, 999]))
 def test_the_fast_reader_equals_the_record_reader(rows, delimiter, block_chars):
