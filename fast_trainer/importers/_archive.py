@@ -16,7 +16,7 @@ _ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """zipfile verifies each member's checksum, and keeps every member inside `folder`."""
+    """Extracts a zip archive. zipfile verifies each member's checksum, and keeps every member inside `folder`."""
     try:
         with zipfile.ZipFile(archive) as members:
             check_room(sum(member.file_size for member in members.infolist()), folder, f"Unpacking {archive}")
@@ -26,7 +26,7 @@ def unpack(archive: Path, folder: Path) -> None:
 
 
 class NpzArchive:
-    """An `.npz` file whose arrays are unpacked to disk and mapped: any size, and no unpickling."""
+    """This reads an `.npz` file of any size, by unpacking each array to disk and mapping it. It never unpickles."""
 
     def __init__(self, path: Path, scratch: Path) -> None:
         self.path, self._scratch = path, scratch
@@ -41,7 +41,7 @@ class NpzArchive:
         return list(self._members)
 
     def find(self, *names: str) -> str | None:
-        """The first of `names` that the archive holds."""
+        """Returns the first of `names` that the archive holds, or None."""
         return next((name for name in names if name in self._members), None)
 
     def label(self, name: str) -> str:

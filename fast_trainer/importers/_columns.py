@@ -21,7 +21,7 @@ _STRAY_WORD_CURE = "correct it, or name the column in --categorical-columns or -
 
 @dataclass
 class Moments:
-    """A running mean and sum of squared deviations, merged by Chan's formula."""
+    """Moments are a running count, mean, range and sum of squared deviations, merged by Chan's formula."""
 
     count: int = 0
     mean: float = 0.0
@@ -44,12 +44,12 @@ class Moments:
 
 @dataclass
 class ColumnProfile:
-    """What one pass over a column shows."""
+    """A column profile collects statistics in one pass over a column, and then chooses the column's encoding."""
 
     table: Table
     position: int
     is_categorical: bool
-    """By the user's word."""
+    """The user has named the column in `--categorical-columns`."""
     moments: Moments = field(default_factory=Moments)
     num_rows: int = 0
     num_words: int = 0
@@ -57,7 +57,7 @@ class ColumnProfile:
     first_gap: tuple[int, float] | None = None
     first_word: tuple[int, str] | None = None
     values: set[str] | None = field(default_factory=set)
-    """The distinct cells, while they are few."""
+    """The distinct cells, or None once there are too many for categories."""
 
     def add(self, column: pa.Array, lines: np.ndarray) -> None:
         numbers, is_word = as_numbers(column, self.table.decimal)
@@ -78,7 +78,7 @@ class ColumnProfile:
             self.values = self.values if len(self.values) <= most else None
 
     def encoding(self, standardize: bool, fill: float | None) -> Encoding | None:
-        """None for free text and for a column without values."""
+        """Chooses how the column becomes features. Returns None for free text and for a column without values."""
         table, name = self.table, {"column": self.table.names[self.position].casefold()}
         if self.is_categorical:
             if self.values is None:
@@ -102,7 +102,7 @@ class ColumnProfile:
         return name | {"kind": "number", "mean": mean, "scale": scale}
 
     def _check_is_text(self, line: int, word: str) -> None:
-        """A stray word among numbers, or numbers in another notation, must not pass as categories."""
+        """Raises for a stray word among numbers, or numbers in another notation, which are not categories."""
         digits = word.translate(dict.fromkeys(map(ord, "+-.,' \u00a0\u202f")))
         marks = set(word[1:]) - set(digits)
         is_disguised_number = (
@@ -112,11 +112,12 @@ class ColumnProfile:
             raise not_a_number(self.table.place(line, self.position), word, _STRAY_WORD_CURE)
 
     def _is_short(self) -> bool:
+        """Whether the texts are few and short enough to be categories."""
         if self.values is None or max(map(len, self.values)) > _LONGEST_CATEGORY:
             return False
         if len(self.values) <= self.num_rows / 2:
             return True
-        # Too few rows to show repeats: a phrase is text, and a word a category.
+        # There are too few rows to show repeats, so phrases count as text and single words as categories.
         repeats = len(self.values) < self.num_words
         return len(self.values) <= _FEW_VALUES and (repeats or not any(" " in value for value in self.values))
 
@@ -129,7 +130,7 @@ class ColumnProfile:
         if not np.isfinite(moments.squares):
             place = f"{self.table.path}, column {self.table.label(self.position)}"
             raise InputError(f"{place} holds numbers too large to standardise; rescale it.")
-        # Rounded well below float32's precision, so that it does not matter where chunks ended.
+        # The results are rounded far more finely than float32, so that they do not depend on where chunks ended.
         scale = float(f"{np.sqrt(moments.squares / moments.count):.9g}") or 1.0
         return round(float(moments.mean), 9 - math.floor(math.log10(scale))) + 0.0, scale
 
@@ -137,7 +138,7 @@ class ColumnProfile:
 def encode(
     table: Table, position: int, encoding: Encoding, column: pa.Array, lines: np.ndarray, fill: float | None
 ) -> np.ndarray:
-    """[encoded_width, rows]. An empty category has no column of its own."""
+    """Returns a column's features, of shape [encoded_width, rows]. An empty category cell gives all zeros."""
     if encoding["kind"] == "category":
         codes = pc.index_in(as_texts(column), pa.array(encoding["values"], pa.large_string())).fill_null(-1)
         return np.arange(encoded_width(encoding))[:, None] == codes.to_numpy()

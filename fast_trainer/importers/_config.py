@@ -27,11 +27,13 @@ EDGE_TABLE_OPTIONS = (
     *("nodes", "features", "labels", "edge_header", "node_header"),
     *(f"{role}_column" for role in ("id", "label", "split", "source", "target", "weight")),
 )
-"""The options that no other kind of source has a use for."""
+"""These options apply only when the source is an edge table."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImportConfig:
+    """These are the options of the `import` command."""
+
     undirected: bool = option(False, "add every edge's reverse, and merge repeats", boolean)
     random_split: Sequence[float] | None = option(
         None, "replace the splits by random ones of these sizes", _fractions, "TRAIN,VALID,TEST"

@@ -1,4 +1,4 @@
-"""Downloads that go on where they broke off."""
+"""Downloads that resume after an interruption."""
 
 import http.client
 import re
@@ -17,7 +17,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 def download(url: str, target: Path) -> None:
-    """Keeps what has arrived in `target`.part, for this call's retries and for the next call."""
+    """Downloads `url` to `target`. What has arrived is kept in `target`.part, for retries and for a later call."""
     if not url.startswith(("http://", "https://")):
         raise InputError(f"{url} is not an http or https address.")
     partial, validator = Path(f"{target}.part"), Path(f"{target}.part.validator")

@@ -25,7 +25,7 @@ _END_WORDS = (
     ("start", "end"),
     ("head", "tail"),
 )
-# Start and end are as often times, so they mark a header but do not choose the columns.
+# "Start" and "end" often name times, so these words mark a header but do not choose the columns.
 _AMBIGUOUS_WORDS = ("start", "head")
 _SUFFIXES = ("", "id", "node", "nodeid")
 
@@ -44,7 +44,10 @@ def _is_edge_header(row: Sequence[str]) -> bool:
 
 
 class EdgeTable:
-    """Reads an edge table in two steps, since node numbers are final only once all ids are known."""
+    """An edge table has a row for each edge.
+
+    It is read in two steps, `read` and `graph`, since node numbers are final only once all ids are known.
+    """
 
     def __init__(self, path: Path, index: IdIndex, job: ImportJob) -> None:
         config = job.config

@@ -25,16 +25,20 @@ MAX_JSON_CHARS = 256 << 20
 
 
 class NodeFile(Protocol):
+    """A node file gives data for each node, either in the nodes' order or under their ids."""
+
     def count_rows(self) -> int | None:
-        """None for a file that names its ids."""
+        """Returns the number of rows, or None for a file that names its ids."""
 
     def join(self, index: IdIndex) -> None:
-        """Brings the file's ids, if it has any, to the index."""
+        """Reconciles the file with the index: its ids are looked up or added, or its row count may be checked."""
 
 
 class FeatureFile(NodeFile, Protocol):
+    """A feature file is a node file that gives features."""
+
     def features(self, index: IdIndex, num_listed: int) -> Features | None:
-        """A file without ids has a row for each of the first `num_listed` nodes; later nodes get zeros."""
+        """Writes the features. A file without ids covers the first `num_listed` nodes, and later nodes get zeros."""
 
 
 def open_features(path: Path, job: ImportJob) -> FeatureFile:
@@ -57,6 +61,8 @@ def wrong_row_count(path: Path, num_rows: int, index: IdIndex, num_listed: int) 
 
 
 class _ArrayFeatures:
+    """This feature file is an array with a row for each node."""
+
     def __init__(self, path: Path, array: np.ndarray, job: ImportJob) -> None:
         self._path, self._job = path, job
         self._array = check_table(array, len(array) if array.ndim else 1, str(path))
@@ -74,6 +80,8 @@ class _ArrayFeatures:
 
 
 class _TableFeatures:
+    """This feature file is a table of numbers with a row for each node."""
+
     def __init__(self, path: Path, job: ImportJob) -> None:
         self._job = job
         self._table = table = job.open_table(path)
@@ -111,7 +119,10 @@ class _TableFeatures:
 
 
 class _ActiveColumns:
-    """`{"id": [3, 17], ...}`, or a list of such lists in the order of the nodes."""
+    """This feature file is JSON that lists the columns that are 1 for each node.
+
+    It is `{"id": [3, 17], ...}`, or a list of such lists in the order of the nodes.
+    """
 
     def __init__(self, path: Path, job: ImportJob) -> None:
         self._path, self._job = path, job
@@ -175,7 +186,7 @@ def _is_flat(value: Any) -> bool:
 
 
 def _load_json(path: Path) -> Any:
-    """An object comes back as a tuple of its pairs, so that a repeated key is not lost."""
+    """Reads a JSON file. An object comes back as a tuple of its pairs, so that a repeated key is not lost."""
     too_large = InputError(f"{path} is over {MAX_JSON_CHARS >> 20} MB, the limit for JSON; save the features as .npy.")
     if path.stat().st_size > 4 * MAX_JSON_CHARS:
         raise too_large

@@ -28,11 +28,14 @@ def id_cells(table: Table, position: int, column: pa.Array, lines: np.ndarray) -
 
 
 class IdIndex:
-    """Ids are text and stay as written, except that `12.0` among whole numbers is `12`."""
+    """An id index gives each of the user's ids a number.
+
+    Ids are text and stay as written, except that `12.0` among whole numbers is `12`.
+    """
 
     def __init__(self) -> None:
         self.origin: str | None = None
-        """What lists all the ids. While this is None, any new id is welcome."""
+        """This names the source that lists all the ids. While it is None, any new id is accepted."""
         self._numbers = TextNumbers()
         self._strips_fractions: bool | None = None
 
@@ -48,7 +51,7 @@ class IdIndex:
     def add(self, texts: pa.Array) -> np.ndarray:
         if b"." not in (content := to_ragged(texts).values.tobytes()) and b"," not in content:
             return self._numbers.add(texts)
-        # The first fractions decide for good, so that one id never gets two spellings.
+        # The first chunk with fractions decides for all later ones, so that one id never gets two spellings.
         if self._strips_fractions is None:
             self._strips_fractions = are_integers_with_fractions(texts)
         return self._numbers.add(without_zero_fractions(texts) if self._strips_fractions else texts)
@@ -85,19 +88,19 @@ class IdIndex:
 
 @dataclass
 class UnknownIds:
-    """Applies `--dangling` to the ids that the index lacks."""
+    """This applies the `--dangling` rule to ids that the index lacks, and counts the rows that have them."""
 
     index: IdIndex
     policy: str
     what: str
-    """What a row is, in the plural."""
+    """This is what messages call the rows, such as "edge(s)"."""
     count: int = 0
     _first: str = ""
 
     def resolve(
         self, columns: list[pa.Array], place_of_row: Callable[[int], str]
     ) -> tuple[list[np.ndarray], np.ndarray]:
-        """The numbers of each column's ids, and a mask of the rows to keep."""
+        """Returns the numbers of each column's ids, and a mask of the rows to keep."""
         everything = np.ones(len(columns[0]), bool)
         if self.index.origin is None:
             return _add_by_row(self.index, columns), everything
@@ -128,7 +131,7 @@ class UnknownIds:
 
 
 def _add_by_row(index: IdIndex, columns: list[pa.Array]) -> list[np.ndarray]:
-    """Row by row, so that the numbers do not depend on where chunks end."""
+    """Adds ids row by row, so that their numbers do not depend on where chunks end."""
     count = len(columns[0])
     order = np.arange(len(columns) * count).reshape(len(columns), count).T.reshape(-1)
     return list(index.add(pa.concat_arrays(columns).take(order)).reshape(count, len(columns)).T)

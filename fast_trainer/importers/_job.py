@@ -20,11 +20,11 @@ _EDGES_PER_CHUNK = 1 << 22
 
 @dataclass
 class ImportJob:
-    """What every importer works with."""
+    """An import job holds what every importer works with: the options, a scratch folder, and messages for the user."""
 
     config: ImportConfig
     scratch: Path
-    """Removed when the import ends, and on the same disk as its result."""
+    """This folder is on the same disk as the result, and is removed when the import ends."""
     notes: list[str] = field(default_factory=list)
     """What the importer understood, for the user to check."""
     warnings: list[str] = field(default_factory=list)
@@ -39,7 +39,7 @@ class ImportJob:
         is_header: Callable[[Sequence[str]], bool] = lambda row: False,
         **expected: Any,
     ) -> Table:
-        """`named_columns` are the user's options for this table; a row that holds one is its header."""
+        """Opens a table. `named_columns` are the user's column options for it; a row that holds one is the header."""
         parts = (part for option in named_columns if option for part in (option, *option.split(",")))
         names = {plain_name(part) for part in parts if not is_position(part)} - {""}
         delimiter = self.config.delimiter
@@ -81,7 +81,7 @@ class ImportJob:
         return graph
 
     def sorted_copy(self, graph: Graph) -> Graph:
-        """A graph that came as CSR, with `--undirected` applied."""
+        """Returns a sorted copy of a graph that came as CSR, with `--undirected` applied."""
         sorter = self.edge_sorter(weighted=graph.weights is not None)
         for edges, sources, targets in graph.edge_chunks():
             sorter.add(sources, targets, None if graph.weights is None else graph.weights[edges])

@@ -1,4 +1,4 @@
-"""Tables with a row for each id, in which an id may be repeated only word for word."""
+"""Tables with a row for each id, in which an id may be repeated only with the same values."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +13,7 @@ from fast_trainer.importers.tables._table import Chunk, Table
 
 
 class KeyedRows:
-    """Gives each distinct id's first row. The first pass numbers the ids, in the order of the rows."""
+    """This reads a table and yields only the first row of each id. The first pass numbers the ids in row order."""
 
     def __init__(self, table: Table, id_column: int) -> None:
         self.table, self.id_column, self.index = table, id_column, IdIndex()
@@ -43,7 +43,7 @@ class KeyedRows:
                 yield chunk
 
     def check_repeats(self, used_columns: Sequence[int], warnings: list[str]) -> None:
-        """Repeated rows that agree in `used_columns` earn a warning, and others an error."""
+        """Warns of repeated rows that agree in `used_columns`, and raises for those that differ."""
         if len(self._repeated) == 0:
             return
         table, is_repeated = self.table, np.zeros(len(self.index), bool)
@@ -67,7 +67,7 @@ class KeyedRows:
         )
 
     def _meanings(self, column: object) -> list[object]:
-        """So that `1` and `1.0` agree."""
+        """Returns each cell as a number if it is one, so that `1` and `1.0` agree."""
         numbers, is_word = as_numbers(column, self.table.decimal)
         texts = as_texts(column).to_pylist()
         return [text if word else number for text, word, number in zip(texts, is_word, numbers.tolist(), strict=True)]

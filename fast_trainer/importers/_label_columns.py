@@ -34,7 +34,7 @@ _RARE_SHARE = 1 / 3
 
 
 class CodedColumn:
-    """A column kept as its distinct texts and a number for each row."""
+    """A coded column stores its distinct texts once, and a code for each row."""
 
     def __init__(self, table: Table, position: int) -> None:
         self.table, self.position = table, position
@@ -59,7 +59,7 @@ class CodedColumn:
 
 
 def splits_from_column(column: CodedColumn) -> dict[str, np.ndarray]:
-    """Each split's rows. An empty cell is in no split."""
+    """Returns each split's rows. An empty cell is in no split."""
     texts, codes = column.finish()
     if len(texts) > _MOST_SPLITS:
         raise InputError(f"{column.place_of(_MOST_SPLITS)}: over {_MOST_SPLITS} split names; check --split-column.")
@@ -74,7 +74,7 @@ def splits_from_column(column: CodedColumn) -> dict[str, np.ndarray]:
 
 
 class LabelColumns:
-    """One column holds classes or a target; several hold 0/1 labels or targets."""
+    """This collects labels from a table. One column holds classes or a target; several hold 0/1 labels or targets."""
 
     def __init__(self, table: Table, positions: Sequence[int], config: ImportConfig) -> None:
         self._table, self._positions, self._config = table, positions, config
@@ -130,7 +130,7 @@ class LabelColumns:
             return Labels(targets[codes], "regression", (self._table.names[column.position],))
 
         are_values = not (is_word & ~is_any_of(texts, (*TRUE_WORDS, *FALSE_WORDS))).any()
-        # Among words, NA may be North America.
+        # In a column of words, only an empty cell is missing, since NA may mean North America.
         missing = is_any_of(texts, NO_VALUE) if are_values else mask_of(pc.equal(texts, ""))
         if np.count_nonzero(~missing) > MAX_CLASSES:
             raise InputError(
@@ -145,7 +145,7 @@ class LabelColumns:
 
 
 def _are_quantities(values: np.ndarray, counts: np.ndarray) -> bool:
-    """Fractions are; whole numbers are where there are many, and they are not repeated codes."""
+    """Whether numeric labels are regression targets: fractions, or many whole numbers that are not repeated codes."""
     if (values != np.rint(values)).any():
         return True
     are_codes = values.max() - values.min() < 2 * len(values) and counts.sum() >= 5 * len(values)
@@ -160,7 +160,7 @@ def _class_order(name: str) -> tuple[int, float, str]:
 
 
 def named_classes(written: Sequence[str | None], codes: np.ndarray, config: ImportConfig) -> Labels | None:
-    """Row i has the class written[codes[i]]. Of two classes, the second is the positive one."""
+    """Returns labels in which row i has the class written[codes[i]]. Of two classes, the second is the positive one."""
     booleans: dict[str, str] = {}
     if all(name is None or name.lower() in (*TRUE_WORDS, *FALSE_WORDS) for name in written):
         written = [name and booleans.setdefault(name.lower(), name) for name in written]
@@ -180,7 +180,7 @@ def named_classes(written: Sequence[str | None], codes: np.ndarray, config: Impo
 
 
 def listed_labels(written: Sequence[str], codes: np.ndarray, separator: str) -> Labels | None:
-    """Each cell lists the labels that apply. An empty cell has no labels known."""
+    """Returns multilabel labels from cells that list the labels that apply. An empty cell means that none is known."""
     lists = [{name.strip() for name in re.split(separator, text)} - {""} for text in written]
     names = sorted(set().union(*lists), key=_class_order)
     if len(names) > MAX_LABELS:
@@ -193,7 +193,10 @@ def listed_labels(written: Sequence[str], codes: np.ndarray, separator: str) -> 
 
 
 def labels_from_file_array(values: np.ndarray, count: int, name: str, config: ImportConfig) -> Labels | None:
-    """An array of numbers or text. Only the classes that occur get an output, under their own names."""
+    """Returns labels from an array of numbers or text.
+
+    Only the classes that occur get an output, under their own names.
+    """
     flat = values.reshape(-1) if values.shape[1:] == (1,) else values
     if flat.dtype.kind in "US" and flat.shape == (count,):
         distinct, codes = np.unique(flat, return_inverse=True)

@@ -28,6 +28,8 @@ def _is_label_header(row: Sequence[str]) -> bool:
 
 
 class LabelFile:
+    """A label file is the node file that `--labels` names."""
+
     def __init__(self, path: Path, job: ImportJob) -> None:
         self._path, self._job = path, job
         self._keys: pa.Array | None = None

@@ -25,7 +25,7 @@ def names_an_id(row: Sequence[str]) -> bool:
 
 
 def _after_row_counter(table: Table, taken: Sequence[int]) -> int | None:
-    """A column such as `user_id` beside pandas' index is the id; the index is only a counter."""
+    """Returns 1 if a column such as `user_id` follows pandas' index, which is then only a row counter."""
     follows_counter = table.is_row_counter(0) and len(table.names) > 1 and 1 not in taken
     return 1 if follows_counter and re.search(r"((?i:[\W_]id)|I[dD])$", table.names[1]) else None
 
@@ -43,7 +43,10 @@ def id_column_of(table: Table, wanted: str | None, taken: Sequence[int] = ()) ->
 
 
 class NodeTable:
-    """A first pass reads ids, labels and splits and profiles the other columns; a second encodes those."""
+    """A node table has a row for each node, and is read in two passes.
+
+    The first reads ids, labels and splits, and profiles the other columns. The second encodes those as features.
+    """
 
     def __init__(self, path: Path, job: ImportJob) -> None:
         config, self._job = job.config, job
@@ -65,7 +68,7 @@ class NodeTable:
         self._read()
 
     def features(self, num_nodes: int) -> Features | None:
-        """Nodes beyond the table's get zeros."""
+        """Writes the features. Nodes that the table does not list get zeros."""
         if not self.encodings:
             return None
         owners = [column for column, encoding in self.encodings.items() for _ in range(encoded_width(encoding))]
@@ -112,7 +115,7 @@ class NodeTable:
         return [] if column is None or is_taken else [column]
 
     def _take_splits(self, column: CodedColumn) -> None:
-        """A column that is merely called `split` counts only if it holds nothing but the standard names."""
+        """Reads the splits. A column that is merely called `split` counts only if it holds just the standard names."""
         if self._split_columns:
             self.splits = splits_from_column(column)
         elif column.holds_only(lambda text: text.lower() in NO_VALUE or split_name(text) in STANDARD_SPLITS):

@@ -31,7 +31,7 @@ _MOST_UNLISTED_NODES = 10_000_000
 
 
 class _Sparse:
-    """A checked CSR matrix."""
+    """This is a CSR matrix from an archive, checked for consistency."""
 
     def __init__(self, archive: NpzArchive, prefix: str) -> None:
         self.name = archive.label(f"{prefix}*")
@@ -63,6 +63,8 @@ class _Sparse:
 
 
 class _NpzReader:
+    """This reader finds a graph's arrays in an `.npz` file by their usual names."""
+
     def __init__(self, path: Path, job: ImportJob) -> None:
         self._archive, self._job = NpzArchive(path, job.scratch), job
         self._roles: list[str] = []

@@ -48,7 +48,7 @@ def read_ogb_by_name(name: str, job: ImportJob) -> Contents:
     if name not in catalogue:
         raise InputError(f"{shown(name)} is not one of OGB's homogeneous node data sets: {', '.join(catalogue)}.")
     facts, root = catalogue[name], job.download_root
-    # ogb's own folder names, so that an existing download is used.
+    # We use ogb's own folder names, so that an existing download is found.
     folder = root / name.replace("-", "_")
     for existing in (folder, root / f"{folder.name}_pyg"):
         if is_ogb_folder(existing):
@@ -73,7 +73,7 @@ def read_ogb_by_name(name: str, job: ImportJob) -> Contents:
 
 
 def read_ogb_folder(folder: Path, job: ImportJob) -> Contents:
-    """A folder that is named like one of OGB's data sets follows that set's conventions."""
+    """Reads an OGB folder. If it is named like one of OGB's data sets, that set's conventions apply."""
     written = folder.resolve().name.removesuffix("_pyg").replace("_", "-")
     for name, facts in _catalogue().items():
         if written in (name, facts["download_name"]):
@@ -83,7 +83,7 @@ def read_ogb_folder(folder: Path, job: ImportJob) -> Contents:
 
 
 class _RawFiles:
-    """Both raw layouts as mapped arrays, by the names of the text layout."""
+    """This gives OGB's raw files as mapped arrays, whether they are in the text or the binary layout."""
 
     def __init__(self, folder: Path, scratch: Path) -> None:
         self._raw, self._scratch = folder / "raw", scratch
@@ -95,7 +95,7 @@ class _RawFiles:
         self._archive_of = {name: archive for archive in archives for name in archive.names}
 
     def get(self, name: str, binary_name: str, dtype: type) -> tuple[np.ndarray | None, str]:
-        """The array, if it exists, and what to call it in a message."""
+        """Returns the array, or None if it does not exist, and what to call it in a message."""
         if binary_name in self._archive_of:
             archive = self._archive_of[binary_name]
             array = archive[binary_name]
@@ -116,7 +116,7 @@ def _text_file(folder: Path, name: str) -> Path:
 
 
 def _read_numbers(path: Path, dtype: type, scratch: Path) -> np.ndarray:
-    """A headerless table of numbers as a mapped matrix."""
+    """Reads a headerless table of numbers into a mapped matrix."""
     try:
         with pa.input_stream(path) as stream:
             first_row = stream.read(_BLOCK_BYTES).partition(b"\n")[0]

@@ -31,7 +31,7 @@ def _load(spec: str, job: ImportJob) -> Any:
         raise InputError(f"PyG has no data set class {shown(class_name)}; write, say, pyg:Planetoid/Cora.")
     dataset_class = getattr(torch_geometric.datasets, class_name)
     parameters = inspect.signature(dataset_class).parameters
-    # Classes without names keep their files directly under the root, so ours must differ.
+    # Some classes keep their files directly under the root, so each class gets its own root by default.
     root = job.download_root if job.config.root else job.download_root / "pyg" / class_name
     arguments = ({"root": str(root)} if "root" in parameters else {}) | ({"name": name} if name else {})
     try:

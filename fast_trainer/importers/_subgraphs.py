@@ -32,7 +32,7 @@ def _file(folder: Path, name: str) -> Path:
 
 
 def _members(subgraphs: np.ndarray, nodes: np.ndarray, count: int) -> Ragged:
-    """Each subgraph's distinct members, in ascending order."""
+    """Returns each subgraph's distinct members, in ascending order."""
     pairs = np.unique(subgraphs << 32 | nodes)
     return Ragged(offsets_of(np.bincount(pairs >> 32, minlength=count)), pairs & 0xFFFFFFFF)
 

@@ -16,15 +16,17 @@ from fast_trainer.importers._job import ImportJob
 
 @dataclass(frozen=True)
 class Recipe:
+    """A recipe holds the parameters of one synthetic graph."""
+
     num_nodes: int
     num_draws: int
-    """Undirected edges drawn; a few are lost as loops and repeats."""
+    """The number of undirected edges to draw. A few are lost as loops and repeats."""
     num_features: int
     num_classes: int
     num_communities: int
     fractions: tuple[float, float, float]
     least_weight: float
-    """Lifts the lowest degrees; the mean weight is 1 more than this."""
+    """This is added to every node's weight, which lifts the lowest degrees. The mean weight is 1 more than this."""
     inside: float = 0.9
     """The share of edges that are drawn within a community."""
     tail: float = 2.0
@@ -53,7 +55,7 @@ def _layout(recipe: Recipe, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def communities(recipe: Recipe, seed: int) -> np.ndarray:
-    """Each node's community."""
+    """Returns each node's community."""
     members, starts = _layout(recipe, seed)
     community = np.empty(recipe.num_nodes, np.int64)
     community[members] = np.repeat(np.arange(recipe.num_communities), np.diff(starts))
@@ -61,7 +63,7 @@ def communities(recipe: Recipe, seed: int) -> np.ndarray:
 
 
 def _edges(recipe: Recipe, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """A degree-corrected block model: both ends are drawn in proportion to a node's weight."""
+    """Yields the edges of a degree-corrected block model: both ends are drawn in proportion to a node's weight."""
     random = _generator(seed, "edges")
     members, starts = _layout(recipe, seed)
     weights = np.minimum(
@@ -85,7 +87,7 @@ def _classes(recipe: Recipe, seed: int) -> np.ndarray:
 
 
 def _features(recipe: Recipe, seed: int, classes: np.ndarray) -> Iterator[np.ndarray]:
-    """A weak sign of the class in unit noise, so that neighbours help."""
+    """Yields features that are a weak signal of the class in unit noise, so that a model gains from neighbours."""
     random = _generator(seed, "features")
     centres = random.standard_normal((recipe.num_classes, recipe.num_features), np.float32)
     centres *= _CLASS_SEPARATION / np.linalg.norm(centres, axis=1, keepdims=True)

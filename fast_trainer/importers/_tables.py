@@ -36,7 +36,10 @@ def read_tables(edges_path: Path, job: ImportJob) -> Contents:
 
 
 def read_indexed_tables(edges_path: Path, job: ImportJob, index: IdIndex | None = None) -> tuple[Contents, IdIndex]:
-    """Leaves the ids in the index, for a caller with more to look up. `index` may bring ids of its own."""
+    """Reads the tables, and returns the id index too, for a caller with more ids to look up.
+
+    A given `index` may already hold some ids.
+    """
     config = job.config
     _check_options(config)
     nodes = NodeTable(Path(config.nodes), job) if config.nodes else None

@@ -93,7 +93,7 @@ def _node_ids(contents: Contents) -> TextNumbers:
 
 
 def _parts_in(table: Table, chunk: Chunk, num_parts: int) -> np.ndarray:
-    """From the chunk's last column."""
+    """Returns the checked part numbers in the chunk's last column."""
     parts, _ = as_numbers(chunk.columns[-1], table.decimal)
     if (bad := _first_invalid(parts, num_parts)) is not None:
         written = as_texts(chunk.columns[-1])[bad].as_py()

@@ -4,22 +4,23 @@ import numpy as np
 
 from fast_trainer.partition._level import Level, add_links, compiled, loads_by_label, move, propagate
 
-# Of the mean, for each column of the loads. They leave a margin to the promised 5% and 10%.
+# The most that a part may hold of each load, relative to the mean. This leaves a margin to the promised 5% and 10%.
 _ALLOWED = np.array([1.04, 1.04, 1.04, 1.08])
 _MOST_ROUNDS = 60
 _SWEEPS = 6
-# After each such share of the excess, the costs are worked out again, so that whole regions move.
+# A round stops when this share of the excess is left. The costs are then worked out again, so that whole regions move.
 _EXCESS_LEFT_BY_A_ROUND = 0.5
 _NEGLIGIBLE = 1e-15
 
 
 def limits_of(loads: np.ndarray, num_parts: int) -> np.ndarray:
+    """Returns the most of each load that one part may hold."""
     means = loads.sum(axis=0, dtype=np.float64) / num_parts
     return np.maximum(np.maximum(np.floor(means * _ALLOWED), np.ceil(means)), 1)
 
 
 class Assignment:
-    """Changes `parts` in place."""
+    """An assignment gives each node of a level a part. It balances and refines `parts` in place."""
 
     def __init__(self, level: Level, parts: np.ndarray, num_parts: int, random: np.random.Generator) -> None:
         self.parts, self._level, self._random = parts, level, random
@@ -27,6 +28,7 @@ class Assignment:
 
     @property
     def excess(self) -> float:
+        """The sum of the squared shares by which the parts exceed their limits. It is 0 when they are balanced."""
         return _excess(self._held, self._limits)
 
     def improve(self) -> None:
@@ -39,13 +41,14 @@ class Assignment:
         self.balance()
 
     def balance(self) -> None:
-        # Lower targets make the parts near their limits pass something on, where no single move helps.
+        # If no single move helps, lower targets make the parts near their limits pass some nodes on.
         for targets in (self._limits, np.minimum(self._limits, self._held.mean(axis=0) * 1.01 + 1e-9)):
             for _ in range(_MOST_ROUNDS):
                 if self.excess == 0 or not self._shed(targets):
                     break
 
     def _shed(self, targets: np.ndarray) -> bool:
+        """Moves the cheapest nodes out of the parts that exceed `targets`, and returns whether the excess fell."""
         state = (self.parts, self._held, targets)
         nodes = np.flatnonzero((self._held > targets).sum(axis=1)[self.parts])
         costs = _offer_moves(self._level, nodes, *state, -1.0)
@@ -72,9 +75,9 @@ def _excess_change(held: np.ndarray, part: int, loads: np.ndarray, node: int, si
 def _offer_moves(
     level: Level, nodes: np.ndarray, parts: np.ndarray, held: np.ndarray, limits: np.ndarray, move_until: float
 ) -> np.ndarray:
-    """Each node's least cut added for each unit of excess removed. Moves them while the excess is above `move_until`.
+    """Returns the cost of each node's best move: the cut that it adds for each unit of excess that it removes.
 
-    With a negative `move_until`, nothing moves.
+    It also makes those moves while the excess is above `move_until`. If `move_until` is negative, nothing moves.
     """
     links, linked = np.zeros(len(held), np.float32), np.empty(len(held) + 1, np.int64)
     costs, excess = np.full(len(nodes), np.inf), 0.0

@@ -9,7 +9,7 @@ _SWEEPS = 4
 
 
 def clusters_of(level: Level, limits: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Numbered from 0. No cluster of several nodes has loads above `limits`."""
+    """Returns each node's cluster, numbered from 0. No cluster of several nodes has loads above `limits`."""
     labels, held = np.arange(level.num_nodes, dtype=level.indices.dtype), level.loads.astype(np.float64)
     # Nodes of low degree choose first, so that hubs join clusters that have already formed.
     order = np.argsort(np.log2(np.diff(level.indptr) + 1).astype(np.uint8), kind="stable")
@@ -24,7 +24,7 @@ def clusters_of(level: Level, limits: np.ndarray, random: np.random.Generator) -
 
 @compiled
 def _group_loners(level: Level, loners: np.ndarray, labels: np.ndarray, held: np.ndarray, limits: np.ndarray) -> None:
-    """Merges nodes that have no edges, and those that found the same cluster full."""
+    """Merges nodes that are still alone: those without edges, and those that found the same cluster full."""
     links, linked = np.zeros(len(held) + 1, np.float32), np.empty(len(held) + 1, np.int64)
     waiting_for = np.full(len(held) + 1, -1)
     for node in loners:
@@ -40,8 +40,9 @@ def _group_loners(level: Level, loners: np.ndarray, labels: np.ndarray, held: np
 
 
 def contracted(level: Level, clusters: np.ndarray) -> Level:
+    """Returns the coarser level that has one node for each cluster."""
     sizes = np.bincount(clusters)
-    # Room for every edge, but only the pages that are written take memory.
+    # These have room for every edge, but only the pages that are written take memory.
     indices, weights = np.empty(len(level.indices), clusters.dtype), np.empty(len(level.indices), np.float32)
     indptr = _merge_edges(level, clusters, np.argsort(clusters), offsets_of(sizes), indices, weights)
     loads = loads_by_label(level.loads, clusters, len(sizes)).astype(np.float32)

@@ -18,6 +18,8 @@ STRATEGIES: Registry[Callable[[Any], Any]] = Registry(
 
 @dataclass(frozen=True, kw_only=True)
 class PartitionConfig:
+    """These are the options of the `partition` command."""
+
     strategy: str | None = option(
         None, f"{', '.join(STRATEGIES.names())}, file.py:function or module:function (default: multilevel)", text
     )

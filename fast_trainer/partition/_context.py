@@ -10,7 +10,7 @@ from fast_trainer.data._graph import Graph
 
 
 class PartitionContext:
-    """What a partition strategy is told. See docs/partitioning.md."""
+    """A partition context holds what a partition strategy is told. See docs/partitioning.md."""
 
     def __init__(self, _contents: Contents, _scratch: Path, /, num_parts: int, seed: int) -> None:
         self._contents, self._scratch = _contents, _scratch
@@ -22,7 +22,10 @@ class PartitionContext:
 
     @cached_property
     def _loads(self) -> np.ndarray:
-        """[nodes, 4]: what each node adds to its part's nodes, training split, labelled training split and edges."""
+        """The loads to balance, with shape [nodes, 4].
+
+        The columns count what each node adds to its part: nodes, training examples, labelled ones of those, and edges.
+        """
         contents, loads = self._contents, np.ones((self.num_nodes, 4), np.float32)
         loads[:, 1] = self._shares(contents.splits.get("train", np.zeros(0, np.int64)))
         loads[:, 2] = self._shares(contents.labelled("train"))
@@ -40,7 +43,7 @@ class PartitionContext:
         return sorter.finish(graph.num_nodes)
 
     def _shares(self, examples: np.ndarray) -> np.ndarray:
-        """A subgraph counts as one, spread over its members."""
+        """Returns how many of the examples each node carries. A subgraph counts as one, spread over its members."""
         if self._contents.subgraphs is None:
             return np.bincount(examples, minlength=self.num_nodes)
         members = self._contents.subgraphs.take(examples)
@@ -49,7 +52,7 @@ class PartitionContext:
 
 
 def _is_symmetric(graph: Graph) -> bool:
-    """Compares a checksum of the edges with that of their reverses."""
+    """Whether every edge has a reverse, judged by comparing a checksum of the edges with that of their reverses."""
     left, right = np.random.default_rng(0).integers(0, 2**64, (2, graph.num_nodes), np.uint64)
     difference = 0
     for _, sources, targets in graph.edge_chunks():

@@ -21,7 +21,10 @@ def at_random(context: PartitionContext) -> np.ndarray:
 
 
 def streaming(context: PartitionContext) -> np.ndarray:
-    """Restreamed linear deterministic greedy (Nishimura and Ugander, 2013), reading the edges in stored order."""
+    """Partitions by restreamed linear deterministic greedy (Nishimura and Ugander, 2013).
+
+    It reads the edges in their stored order.
+    """
     random, level = np.random.default_rng(context.seed), Level.finest(context._undirected, context._loads)
     parts, limits = _dealt(context, random), limits_of(level.loads, context.num_parts)
     stops = np.searchsorted(level.indptr, np.arange(0, len(level.indices), _EDGES_BETWEEN_RELEASES)[1:])

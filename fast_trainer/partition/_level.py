@@ -15,21 +15,26 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def compiled(function: Function) -> Function:
     try:
         return numba.njit(function, cache=True)
-    except RuntimeError:  # No folder to cache it in.
+    except RuntimeError:  # numba has no folder for its cache.
         return numba.njit(function)
 
 
 class Level(NamedTuple):
+    """A level is one graph in the hierarchy from fine to coarse, in CSR form, with the loads of its nodes.
+
+    In the functions that work on it, a label is a part or a cluster, and `held[label]` is its total of each load.
+    """
+
     indptr: np.ndarray
     indices: np.ndarray
     weights: np.ndarray
-    """Empty where every edge weighs 1."""
+    """The edges' weights. The array is empty if every edge weighs 1."""
     loads: np.ndarray
-    """[nodes, quantities to balance]"""
+    """What each node adds to each quantity that is balanced, with shape [nodes, quantities]."""
 
     @classmethod
     def of(cls, indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, loads: np.ndarray) -> "Level":
-        """All read-only, as mapped files are, so that each loop is compiled once."""
+        """Makes a level of read-only arrays, as mapped files are, so that numba compiles each loop only once."""
         return cls(*map(read_only, (indptr, indices, weights, loads)))
 
     @classmethod

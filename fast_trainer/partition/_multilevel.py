@@ -39,7 +39,7 @@ def multilevel(context: PartitionContext) -> np.ndarray:
 
 
 def _coarsened(finest: Level, num_parts: int, random: np.random.Generator) -> tuple[list[Level], list[np.ndarray]]:
-    """The levels from fine to coarse, and each one's nodes in the next."""
+    """Returns the levels from fine to coarse, and for each but the last, every node's cluster in the next level."""
     levels, clusterings = [finest], []
     limits = limits_of(finest.loads, num_parts * _CLUSTERS_PER_PART)
     with progress_bar("coarsening", None, "level", unit_scale=False) as bar:
@@ -63,13 +63,13 @@ def _best_cut(level: Level, num_parts: int, random: np.random.Generator) -> np.n
         parts = _metis(simple, num_parts, random).astype(targets.dtype)
         assignment = Assignment(level, parts, num_parts, random)
         assignment.improve()
-        # A slight excess goes cheaply on the finer levels.
+        # The excess is rounded, since a slight one is cheap to remove on the finer levels.
         tries.append((round(assignment.excess, 3), weights[parts[sources] != parts[targets]].sum(), parts))
     return min(tries, key=lambda entry: entry[:2])[2]
 
 
 def _metis(level: Level, num_parts: int, random: np.random.Generator) -> np.ndarray:
-    """Balances a random mix of the loads."""
+    """Cuts a level with METIS. It balances only one quantity, so it gets a random mix of the loads."""
     if len(level.indices) == 0 or level.num_nodes < 4 * num_parts:
         return random.permutation(level.num_nodes) % num_parts
     mix = level.loads / np.maximum(level.loads.mean(axis=0), 1e-9) @ random.dirichlet([2, 1, 1, 2])

@@ -42,6 +42,7 @@ def partition(dataset: Dataset, num_parts: int, out: Path, config: PartitionConf
 
 
 def imbalances(parts: list[dict[str, int]]) -> list[str]:
+    """Returns a warning for each quantity that is less balanced than promised."""
     found = []
     for key, (what, allowed) in _PROMISED.items():
         sizes = [part[key] for part in parts]
@@ -65,7 +66,7 @@ def _assigned(contents: Contents, num_parts: int, config: PartitionConfig, scrat
 def _hottest_first(
     contents: Contents, parts: np.ndarray, book: RangePartitionBook, config: PartitionConfig
 ) -> np.ndarray:
-    """The nodes by part, and within a part by how likely its own batches are to hold them."""
+    """Returns the nodes ordered by part, and within a part by how likely that part's batches are to hold them."""
     examples = contents.labelled("train")
     options = sampling_options(config, contents.subgraphs is not None, len(examples))
     workload, owners = Workload(contents=contents, examples=examples, **options), contents.parts_of(examples, parts)

@@ -25,7 +25,7 @@ _VALUES_PER_CHUNK = 1 << 22
 
 
 def renumbered(contents: Contents, order: np.ndarray, book: RangePartitionBook, scratch: Path) -> Contents:
-    """New node i is old node order[i]."""
+    """Returns the contents in a new node order, in which new node i is old node order[i]."""
     new_of = np.empty_like(order)
     new_of[order] = np.arange(len(order))
     contents = contents.changed(
@@ -67,7 +67,10 @@ def _graph(graph: Graph, order: np.ndarray, new_of: np.ndarray, scratch: Path) -
 
 
 def _features(features: Features, new_of: np.ndarray, book: RangePartitionBook, scratch: Path) -> Features:
-    """Deals the rows into a file for each block of new numbers, then sorts each block: no read is random."""
+    """Reorders the feature rows without random reads.
+
+    It deals the rows into a file for each block of new numbers, and then sorts each block.
+    """
     block_rows, storage = rows_per_chunk(features.row_bytes), STORAGE[features.dtype]
     starts = [nodes[::block_rows] for nodes in book.ranges]
     blocks = RangePartitionBook((*(start for of_part in starts for start in of_part), book.total))
