@@ -1,1 +1,1 @@
-"""The command line: one file a command, which parses and prints."""
+"""The command line. Each command has one file, which parses arguments and prints results."""

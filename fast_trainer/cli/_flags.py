@@ -22,6 +22,8 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 class Parser(argparse.ArgumentParser):
+    """This argument parser refuses abbreviated flags, and reports an error in one line."""
+
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a later flag shares its start.
         super().__init__(**options, allow_abbrev=False)
@@ -33,7 +35,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _alternatives(annotation: Any) -> list[Any]:
-    """The types of a union, with text last because everything reads as text."""
+    """Returns the types of a union. Text comes last, because any value can be read as text."""
     members = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
     return sorted((member for member in members if member is not type(None)), key=lambda member: member is str)
 
@@ -62,7 +64,7 @@ def _parse(annotation: Any, written: Any) -> Any:
 
 
 def add_flags(parser: argparse.ArgumentParser, config_class: Any, required: Sequence[str] = ()) -> None:
-    """A flag that is not given stays out of the parsed arguments."""
+    """Adds a flag for each field of a config class. A flag that is not given stays out of the parsed arguments."""
     for field in dataclasses.fields(config_class):
         description, default, kind = field.metadata["help"], field.default, _alternatives(field.type)[0]
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}

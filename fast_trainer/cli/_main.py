@@ -1,4 +1,7 @@
-"""Nothing here or in a command's `add_arguments` may import torch or numpy: `--help` must be instant."""
+"""The entry point of the command line.
+
+Nothing here or in a command's `add_arguments` may import torch or numpy, because `--help` must be instant.
+"""
 
 import io
 import os
@@ -45,12 +48,12 @@ def _fail(message: str, status: int) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    # So that `module:Class` finds the working directory's modules, as it does under `python -m`.
+    # This lets `module:Class` find the working directory's modules, as it does under `python -m`.
     if "" not in sys.path:
         sys.path.append("")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Unwinding, unlike dying, removes unfinished output.
+    # SIGTERM raises an exception, so that unwinding removes unfinished output.
     previous_handler = signal.signal(signal.SIGTERM, _exit_cleanly)
     try:
         _COMMANDS[arguments.command].run(arguments)

@@ -6,7 +6,7 @@ _MOST_CLASSES_SHOWN = 20
 
 
 def printable(text: str) -> str:
-    """A user's text, unable to move the cursor or recolour the terminal."""
+    """Escapes a user's text, so that it cannot move the cursor or recolour the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -16,7 +16,7 @@ def print_rows(rows: Iterable[tuple[str, str]]) -> None:
 
 
 def print_table(rows: list[dict[str, str]]) -> None:
-    """The first column is aligned left, and the others right."""
+    """Prints a table whose first column is aligned left, and whose others are aligned right."""
     lines = [list(rows[0]), *(list(map(printable, row.values())) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for first, *others in lines:

@@ -12,7 +12,8 @@ from fast_trainer.distributed._environment import names_a_job
 def as_rank(timeout: float) -> Iterator[Any]:
     """Joins a launcher's job before any file is opened, so that one rank's bad input ends all of them at once.
 
-    Yields what has a Job's `lead`, `gather` and `is_leader`. Alone, it spares a refusal the wait for torch.
+    It yields the Job. Without a launcher, it yields a stand-in with `lead`, `gather` and `is_leader`, so that bad input
+    is reported without waiting for torch to load.
     """
     if not names_a_job():
         yield SimpleNamespace(is_leader=True, lead=lambda action: action(), gather=lambda value: [value])
@@ -25,6 +26,6 @@ def as_rank(timeout: float) -> Iterator[Any]:
         with job_from_environment(timeout):
             yield current_job()
     except BaseException as error:
-        # Once the error is printed: a broken group's destructor can wait for ever.
+        # Exit outright once the error is printed, since a broken group's destructor can wait for ever.
         atexit.register(os._exit, own_verdict(0, error).status)
         raise

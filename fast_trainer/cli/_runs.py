@@ -44,7 +44,7 @@ def _earlier_options(arguments: argparse.Namespace, kind: type[Config], began: f
     resume = arguments.resume or folder.was_started_since(began)
     folder.check_usable(resume, arguments.overwrite)
     options = dataclasses.asdict(folder.read_config(kind)) if resume and folder.config.is_file() else {}
-    # A CNN's ranks are its plan's, which may be another by now.
+    # A CNN's number of ranks comes from its plan, which may have changed since the run began.
     return options | ({"nproc": None} if kind.nproc is None else {})
 
 

@@ -11,7 +11,7 @@ _OPTIONAL_STREAMS = ("x", "y")
 
 
 class Batch(dict[str, Any]):
-    """Named streams, read as `batch["x"]` or `batch.x`. It is a dict, because torch's parallel wrappers look for one.
+    """A batch is a dict of named values, called streams, which are read as `batch["x"]` or `batch.x`.
 
     `batch.x` and `batch.y` are None in a batch without features or labels.
     """
@@ -40,11 +40,11 @@ class Batch(dict[str, Any]):
         return f"Batch({', '.join(described)})"
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
-        """A batch whose tensors, also those in lists, dicts and blocks, are on `device`."""
+        """Returns a copy whose tensors, including those in lists, dicts and blocks, are on `device`."""
         return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def add(self, **streams: Any) -> "Batch":
-        """A batch with more streams."""
+        """Returns a copy with more streams."""
         batch = Batch(self)
         for name, value in streams.items():
             batch[name] = value
@@ -57,7 +57,7 @@ class Batch(dict[str, Any]):
         return cls(_joined(samples, _stacked, ""), batch_size=len(samples))
 
     def scatter(self, count: int) -> list["Batch"]:
-        """Even shares of the examples. Streams without a row for each example are in every share."""
+        """Splits the examples into `count` even shares. A stream without a row for each example goes to every share."""
         if "blocks" in self:
             raise InputError("A sampled graph cannot be cut; the loader gives each rank its own.")
         book = RangePartitionBook.even(self._count(), count)
@@ -65,7 +65,10 @@ class Batch(dict[str, Any]):
 
     @classmethod
     def gather(cls, shares: Sequence["Batch"]) -> "Batch":
-        """Undoes `scatter`. What is the same object in all shares is taken once, and other scalars are stacked."""
+        """Undoes `scatter`.
+
+        A value that is the same object in all shares is taken once, and other scalars are stacked.
+        """
         size = sum(share._count() for share in shares)
         return cls(_joined([{**share, "batch_size": None} for share in shares], _concatenated, ""), batch_size=size)
 
@@ -77,6 +80,7 @@ class Batch(dict[str, Any]):
 
 
 def _joined(parts: Sequence[Any], join: Callable[[Sequence[Any]], Any], path: str) -> Any:
+    """Joins the matching values of nested dicts with `join`. `path` names the stream in error messages."""
     if not parts:
         raise InputError("A batch needs at least one sample.")
     if not isinstance(parts[0], Mapping):
@@ -117,7 +121,7 @@ def _concatenated(values: Sequence[Any]) -> Any:
 
 
 def _holds_tensors(value: Any) -> bool:
-    """As torch collates a tuple of tensors."""
+    """Whether `value` is a list or tuple of tensors, which is what torch makes when it collates tuples."""
     return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, torch.Tensor) for item in value)
 
 
@@ -131,7 +135,7 @@ def _share(value: Any, rows: slice, total: int) -> Any:
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A copy of a nested value with `change` applied to each tensor in it."""
+    """Returns a copy of a nested value, with `change` applied to each tensor in it."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if hasattr(value, "_map_tensors"):

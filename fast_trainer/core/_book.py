@@ -9,7 +9,10 @@ from fast_trainer.core._errors import InputError, shown
 
 @dataclass(frozen=True)
 class RangePartitionBook:
-    """Says who owns what: part k owns [offsets[k], offsets[k + 1]), possibly nothing."""
+    """A partition book divides ids into consecutive ranges, one for each part.
+
+    Part k owns the ids [offsets[k], offsets[k + 1]), which may be none.
+    """
 
     offsets: tuple[int, ...]
 
@@ -25,7 +28,7 @@ class RangePartitionBook:
 
     @classmethod
     def even(cls, total: int, num_parts: int) -> "RangePartitionBook":
-        """The earlier parts take what does not divide."""
+        """Splits `total` evenly. The first parts each take one more if there is a remainder."""
         return cls.from_sizes(total // num_parts + (part < total % num_parts) for part in range(num_parts))
 
     @classmethod
@@ -55,7 +58,7 @@ class RangePartitionBook:
         return np.searchsorted(self.offsets, ids, "right") - 1
 
     def parts_of(self, rank: int, num_ranks: int) -> range:
-        """Each rank owns the same number of consecutive parts."""
+        """Returns the parts that a rank owns. Each rank owns the same number of consecutive parts."""
         if len(self) % num_ranks:
             fitting = [count for count in range(1, len(self) + 1) if len(self) % count == 0]
             raise InputError(
@@ -66,5 +69,5 @@ class RangePartitionBook:
         return range(rank * each, (rank + 1) * each)
 
     def merged(self, num_ranks: int) -> "RangePartitionBook":
-        """The book of ranks."""
+        """Returns the book with one range for each rank, which joins that rank's parts."""
         return RangePartitionBook(self.offsets[:: len(self.parts_of(0, num_ranks))])

@@ -7,12 +7,12 @@ class TrainingError(RuntimeError):
 
 
 def shown(value: object, limit: int = 60) -> str:
-    """A user's value as it appears in a message: quoted, escaped and short."""
+    """Formats a user's value for a message: quoted, escaped and shortened."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut down to fit inside one of ours."""
+    """Shortens another library's error to one printable line, so that it fits inside one of our messages."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return "".join(c if c.isprintable() else "?" for c in lines[0][:200]).rstrip(".")

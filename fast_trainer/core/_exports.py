@@ -4,7 +4,10 @@ from typing import Any
 
 
 def lazy_names(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A package's `__getattr__`. Its names load on first use, so that importing it does not import torch."""
+    """Returns a package's `__getattr__`, which imports each public name on first use.
+
+    Importing the package therefore does not import torch. `homes` maps each name to the module that defines it.
+    """
 
     def load(name: str) -> Any:
         if name not in homes:

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or leave everything as it was."""
+"""Atomic writes, which either complete or leave everything as it was."""
 
 import contextlib
 import ctypes
@@ -21,8 +21,8 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def scratch_folder(beside: Path) -> tempfile.TemporaryDirectory[str]:
-    """On the disk of the results, since the system's temporary folder may be small or in memory."""
-    # Only rank 0's machine need have the results' folder.
+    """Makes a temporary folder on the same disk as `beside`, since the system's own may be small or in memory."""
+    # The results' folder may exist only on rank 0's machine, so use the nearest parent that exists.
     nearest = next(folder for folder in (beside, *beside.absolute().parents) if folder.is_dir())
     return tempfile.TemporaryDirectory(prefix=f".scratch{_PARTIAL}", dir=nearest)
 
@@ -50,7 +50,7 @@ def _flush(path: Path) -> None:
 
 @contextlib.contextmanager
 def _parents_of(path: Path) -> Iterator[None]:
-    """Creates the missing parent folders, and takes them back if the body fails."""
+    """Creates the missing parent folders, and removes them again if the body fails."""
     missing = [parent for parent in path.parents if not parent.exists()]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -109,7 +109,10 @@ def is_vacant(path: Path) -> bool:
 
 
 def check_replaceable(path: Path, overwrite: bool, kind: str, is_ours: Callable[[Path], bool]) -> None:
-    """A mistyped `--out` must not cost a folder of other things, even with `--overwrite`."""
+    """Raises unless `path` is vacant, or is a folder of ours that may be overwritten.
+
+    A mistyped `--out` must not destroy an unrelated folder, even with `--overwrite`.
+    """
     if is_vacant(path):
         return
     if not is_ours(path):
@@ -137,7 +140,7 @@ def check_room(needed: int, folder: Path, what: object) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps other processes out of `folder`. The lock ends with its process, however that ends."""
+    """Locks `folder` against other processes. The system releases the lock even if the process is killed."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -159,6 +162,7 @@ def remove(path: Path) -> None:
 
 
 def _remove_abandoned(path: Path) -> None:
+    """Removes unfinished copies of `path` that no running process has locked."""
     for sibling in path.parent.iterdir():
         if sibling.name.startswith(_partial_prefix(path)):
             with contextlib.suppress(InputError, OSError), locked(sibling):
@@ -166,10 +170,11 @@ def _remove_abandoned(path: Path) -> None:
 
 
 def _swap(first: Path, second: Path) -> None:
+    """Exchanges two paths, in one atomic step where the system can."""
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     if exchange and exchange(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
         return
-    # Not named as a partial write: after a crash here, it holds the only old copy.
+    # This name must not look like a partial write: after a crash here, it holds the only copy of the old data.
     aside = second.with_name(f"{second.name}.replaced-{secrets.token_hex(4)}")
     second.rename(aside)
     try:

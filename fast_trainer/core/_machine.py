@@ -1,4 +1,4 @@
-"""What this process may use, and what it has used."""
+"""The cores and memory that this process may use, and its peak memory."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """Bytes of RAM, or the container's cap where that is lower."""
+    """Returns the bytes of RAM, or the container's cap if that is lower."""
     limits = [psutil.virtual_memory().total]
     for cap in _MEMORY_CAPS:
         with contextlib.suppress(OSError, ValueError):

@@ -10,7 +10,7 @@ from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._sizes import parse_size
 
 Check = Callable[[str, Any], Any]
-"""Takes an option's name and value; returns the value in plain Python types, or raises."""
+"""A check takes an option's name and value. It returns the value in plain Python types, or raises InputError."""
 
 _LARGEST_COUNT = 2**31 - 1
 
@@ -20,7 +20,7 @@ def option(default: Any, help: str, check: Check | None = None, metavar: str | N
 
 
 def check_options(config: Any) -> None:
-    """Runs each field's check on a frozen dataclass. None passes where it is the default."""
+    """Replaces each field of a frozen dataclass by its checked value. None is accepted where it is the default."""
     for field in dataclasses.fields(config):
         check, value = field.metadata["check"], getattr(config, field.name)
         if check is not None and not (value is None and field.default is None):
@@ -85,7 +85,7 @@ def text(name: str, value: Any) -> str:
 
 
 def each(check_one: Check) -> Check:
-    """For a list of values, of which repeats count once."""
+    """Returns a check for a non-empty list. It checks each value and drops repeats."""
 
     def check(name: str, values: Any) -> Sequence[Any]:
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:

@@ -11,7 +11,7 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 @contextlib.contextmanager
 def new_plot(path: Path) -> Iterator[Any]:
-    """Gives matplotlib's axes, and then writes the file."""
+    """Yields matplotlib axes to draw on, and then saves the figure to `path`."""
     from matplotlib.figure import Figure
 
     if path.suffix.lower() not in PLOT_SUFFIXES:

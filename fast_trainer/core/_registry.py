@@ -14,7 +14,7 @@ PLUGIN_PREFIX = "_fast_trainer_plugin_"
 
 
 class Registry(Generic[T]):
-    """Finds a plug-in by its name, by `module:attribute` or by `file.py:attribute`."""
+    """A registry finds one kind of plug-in by its registered name, by `module:attribute` or by `file.py:attribute`."""
 
     def __init__(self, kind: str, built_in: dict[str, str]) -> None:
         """`built_in` maps names to `module:attribute`, which is imported on first use."""
@@ -61,18 +61,19 @@ class Registry(Generic[T]):
 
 
 def absolute_name(name: str, seen_from: Path = Path()) -> str:
-    """The same plug-in's name from any working directory."""
+    """Makes the path in `file.py:attribute` absolute, so that the name works from any directory."""
     home, _, attribute = name.rpartition(":")
     return f"{(seen_from / home).resolve()}:{attribute}" if home.endswith(".py") else name
 
 
 def plugin_files(pickled: bytes) -> list[Path]:
-    """What another process must run before it can unpickle this."""
+    """Returns the plug-in files that another process must run before it can unpickle `pickled`."""
     loaded = [(name, module) for name, module in list(sys.modules.items()) if name.startswith(PLUGIN_PREFIX)]
     return [Path(str(module.__file__)) for name, module in loaded if name.encode() in pickled]
 
 
 def run_file(path: Path) -> ModuleType:
+    """Imports a Python file as a module. It runs again only if its content has changed."""
     module_name = f"{PLUGIN_PREFIX}{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
     if module_name in sys.modules:
         return sys.modules[module_name]

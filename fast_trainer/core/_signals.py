@@ -7,7 +7,10 @@ from typing import Any
 
 @contextlib.contextmanager
 def handling(number: signal.Signals, action: Callable[[], Any] | None) -> Iterator[None]:
-    """Acts on a signal, or with None ignores it. Does nothing outside the main thread, where Python cannot."""
+    """Calls `action` whenever the signal arrives within the body, or ignores the signal if `action` is None.
+
+    It does nothing outside the main thread, where Python cannot set handlers.
+    """
     previous = signal.getsignal(number)
     if previous is None or threading.current_thread() is not threading.main_thread():
         yield

@@ -9,7 +9,7 @@ _UNITS = {"": 1} | {
 
 
 def parse_size(written: str) -> int | None:
-    """Reads 2GiB, 1.5 GB or 4096."""
+    """Returns the bytes in text such as 2GiB, 1.5 GB or 4096, or None if the text is not a size."""
     match = re.fullmatch(r"\s*([0-9]{1,20}(?:\.[0-9]+)?)\s*((?:[kmgt]i?)?)b?\s*", written.lower())
     return None if match is None else int(Decimal(match[1]) * _UNITS[match[2]])
 
@@ -22,10 +22,10 @@ def _in_units(count: float, base: int, names: tuple[str, ...]) -> str:
 
 
 def decimal_size(count: float) -> str:
-    """For files and traffic."""
+    """Formats bytes in powers of 1000, as we do for files and traffic."""
     return _in_units(count, 1000, ("kB", "MB", "GB", "TB"))
 
 
 def binary_size(count: float) -> str:
-    """For memory."""
+    """Formats bytes in powers of 1024, as we do for memory."""
     return _in_units(count, 1024, ("KiB", "MiB", "GiB", "TiB"))

@@ -1,4 +1,4 @@
-"""An apostrophe keeps a spreadsheet from running text as a formula. A signed number is none."""
+"""Escapes text that a spreadsheet would run as a formula."""
 
 import re
 
@@ -7,4 +7,5 @@ PLAIN_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 
 def inert(text: str) -> str:
+    """Puts an apostrophe before text that starts like a formula. Numbers such as -5 are not escaped."""
     return f"'{text}" if re.match(FORMULA_START, text) and not re.fullmatch(PLAIN_NUMBER, text) else text

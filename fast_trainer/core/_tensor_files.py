@@ -12,7 +12,7 @@ from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._files import check_version, staged_file
 
 FORMAT_VERSION = 1
-# One key, because several would be written in a random order.
+# All metadata goes under one key, because safetensors would write several keys in a random order.
 _METADATA_KEY = "fast_trainer"
 
 

@@ -14,10 +14,12 @@ _WALL_CLOCK_LEAD = time.time() - time.perf_counter()
 
 
 class Span(NamedTuple):
+    """A span is one timed piece of work. Its track is the row of the timeline on which it is drawn."""
+
     track: str
     name: str
     start: float
-    """By the wall clock, which machines share."""
+    """The start is wall-clock time, so that the spans of different machines line up."""
     seconds: float
 
 
@@ -26,6 +28,7 @@ _recordings: list[list[Span]] = []
 
 @contextlib.contextmanager
 def recording(is_on: bool) -> Iterator[list[Span]]:
+    """Yields a list that collects the spans recorded within the body. It stays empty unless `is_on`."""
     spans: list[Span] = []
     if is_on:
         _recordings.append(spans)
@@ -41,7 +44,10 @@ def is_recording() -> bool:
 
 
 def ended(name: str, started: float, track: str = "step") -> float:
-    """Notes work that began at `started`, by `time.perf_counter`, and returns its seconds. A track's spans nest."""
+    """Records a span from `started`, a reading of `time.perf_counter`, until now, and returns its seconds.
+
+    Spans on the same track must nest or follow each other.
+    """
     seconds = time.perf_counter() - started
     for spans in _recordings:
         if len(spans) < _MOST_SPANS:
@@ -51,6 +57,7 @@ def ended(name: str, started: float, track: str = "step") -> float:
 
 @contextlib.contextmanager
 def span(name: str, track: str = "step") -> Iterator[None]:
+    """Records the body as a span."""
     started = time.perf_counter()
     yield
     ended(name, started, track)

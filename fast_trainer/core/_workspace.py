@@ -1,4 +1,4 @@
-"""The pool that the outputs of our operators come from."""
+"""The buffer pool from which our custom operators take their outputs."""
 
 from fast_trainer import _native
 

@@ -11,12 +11,12 @@ from fast_trainer.core._errors import InputError, first_line
 _LARGEST_CONFIG_BYTES = 1 << 20
 _DEEPEST = 8
 WORDS = {"true": "true", "yes": "true", "false": "false", "no": "false", "~": "null"}
-"""The JSON that some words stand for."""
+"""These unquoted words are read as the JSON values that they map to."""
 _SPELLINGS = WORDS | {"none": "null"}
 
 
 def read_mapping(path: Path) -> Any:
-    """The root node, or None for an empty file."""
+    """Parses a config file and returns its root YAML node, or None for an empty file."""
     with path.open("rb") as file:
         content = file.read(_LARGEST_CONFIG_BYTES + 1)
     if len(content) > _LARGEST_CONFIG_BYTES:
@@ -28,6 +28,7 @@ def read_mapping(path: Path) -> Any:
 
 
 def composed(content: bytes, path: Path | str) -> Any:
+    """Parses YAML or JSON into YAML nodes, leaving every scalar as text."""
     import yaml
 
     try:
@@ -42,7 +43,7 @@ def composed(content: bytes, path: Path | str) -> Any:
 
 
 def plain(node: Any, depth: int = 0, words: Mapping[str, str] = _SPELLINGS) -> Any:
-    """Unquoted scalars are read as JSON reads them, and otherwise stay text."""
+    """Converts a YAML node to Python values. An unquoted scalar is read as JSON if possible, and else stays text."""
     if depth > _DEEPEST:
         raise InputError(f"It is nested more than {_DEEPEST} deep.")
     if node.id == "sequence":

@@ -13,7 +13,7 @@ from fast_trainer.distributed._job import current_job
 
 Module = TypeVar("Module", bound=nn.Module)
 AddUp = Callable[[Tensor], Any]
-"""Sums over the ranks, in place."""
+"""This kind of function sums a tensor over the ranks, in place."""
 
 
 def _over_all_ranks(values: Tensor) -> None:
@@ -26,7 +26,7 @@ def _other_axes(x: Tensor) -> list[int]:
 
 
 def _moments(x: Tensor, add_up: AddUp) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, and each channel's mean and variance, over all ranks."""
+    """Returns the number of values in a channel, and each channel's mean and variance, over all ranks."""
     channels, count = x.shape[1], x.numel() // x.shape[1]
     sums = x.new_zeros(2 * channels + 1, dtype=torch.float64)
     if count:
@@ -40,7 +40,10 @@ def _moments(x: Tensor, add_up: AddUp) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class _Normalise(torch.autograd.Function):
-    """`share` is one over the count behind the moments, or 0 where they do not depend on x."""
+    """This function normalises with the given mean and variance, and sums its backward statistics over the ranks.
+
+    `share` is one over the number of values behind those moments, or 0 if they do not depend on x.
+    """
 
     @staticmethod
     def forward(
@@ -67,7 +70,10 @@ class _Normalise(torch.autograd.Function):
 
 
 def normalise_across_ranks(norm: _BatchNorm, x: Tensor, add_up: AddUp = _over_all_ranks) -> Tensor:
-    """A training step of `norm`. With one row in all, it uses the running statistics."""
+    """Applies `norm` in training mode, with statistics over all ranks.
+
+    If all ranks together have only one row, it uses the running statistics instead.
+    """
     dtype = torch.promote_types(x.dtype, torch.float32)
     count, mean, variance = (value.to(dtype) for value in _moments(x, add_up))
     is_batch = count > 1
@@ -86,6 +92,8 @@ def normalise_across_ranks(norm: _BatchNorm, x: Tensor, add_up: AddUp = _over_al
 
 
 class Synchronisable(_BatchNorm):
+    """This batch norm trains on the rows of all ranks, once `sync_batch_norm` has switched that on."""
+
     _across_ranks = False
 
     @property
@@ -97,15 +105,15 @@ class Synchronisable(_BatchNorm):
 
 
 class _SyncBatchNorm1d(Synchronisable, nn.BatchNorm1d):
-    pass
+    """`sync_batch_norm` gives this class to every BatchNorm1d."""
 
 
 class _SyncBatchNorm2d(Synchronisable, nn.BatchNorm2d):
-    pass
+    """`sync_batch_norm` gives this class to every BatchNorm2d."""
 
 
 class _SyncBatchNorm3d(Synchronisable, nn.BatchNorm3d):
-    pass
+    """`sync_batch_norm` gives this class to every BatchNorm3d."""
 
 
 _SYNCHRONISABLE = {nn.BatchNorm1d: _SyncBatchNorm1d, nn.BatchNorm2d: _SyncBatchNorm2d, nn.BatchNorm3d: _SyncBatchNorm3d}

@@ -1,4 +1,4 @@
-"""What a launcher tells a process. Imports no torch."""
+"""Reads the environment variables that a launcher such as torchrun sets. This module imports no torch."""
 
 import contextlib
 import math
@@ -25,7 +25,10 @@ def _number(name: str, default: int = 0) -> int:
 
 
 def names_a_job() -> bool:
-    """Half a set of variables is refused, since each process would train alone into the same folder."""
+    """Whether the environment describes a job of several ranks.
+
+    An incomplete set of variables is refused, since each process would train alone into the same folder.
+    """
     if "RANK" not in os.environ or _number("WORLD_SIZE", 1) == 1:
         return False
     if missing := [name for name in _VARIABLES if not os.environ.get(name)]:
@@ -40,7 +43,10 @@ def local_rank(rank: int) -> int:
 
 
 def restarted_job_began(gather: Callable[[Any], list[Any]]) -> float | None:
-    """The time when torchrun began, if it has restarted this job. Only the failed machine counts a restart."""
+    """Returns the time at which torchrun started if it has restarted this job, and otherwise None.
+
+    Only the machine that failed counts a restart, so the ranks compare their counts.
+    """
     under_torchrun = "TORCHELASTIC_RESTART_COUNT" in os.environ
     counts, times = zip(
         *gather((_number("TORCHELASTIC_RESTART_COUNT"), _launcher_began() if under_torchrun else math.inf)), strict=True

@@ -12,14 +12,15 @@ from fast_trainer.core._errors import TrainingError, first_line
 
 
 class PeerError(TrainingError):
-    """The cause lies with another rank."""
+    """This error means that the failure was caused by another rank."""
 
 
 @dataclass(frozen=True)
 class Channel:
-    """Messages between host arrays, under a tag of their own. One thread may use it beside all other traffic.
+    """A channel exchanges host arrays between ranks, under a message tag of its own.
 
-    It is always gloo: NCCL would deadlock if two threads issued calls in different orders on different ranks.
+    One thread may use it alongside all other traffic. It always uses gloo, because NCCL would deadlock if two threads
+    issued calls in different orders on different ranks.
     """
 
     group: Any
@@ -30,11 +31,11 @@ class Channel:
         self.start(outgoing, incoming)()
 
     def start(self, outgoing: Sequence[np.ndarray], incoming: Sequence[np.ndarray]) -> Callable[[], None]:
-        """Returns what waits for the end of the exchange."""
+        """Starts an exchange, and returns a function that waits for it to finish."""
         rank, size = self.group.rank(), self.group.size()
         incoming[rank][...] = outgoing[rank]
         waits = []
-        # gloo holds a message back until its receive is posted.
+        # Receives are posted first, because gloo holds a message back until its receive is posted.
         for post, arrays in ((self.group.recv, incoming), (self.group.send, outgoing)):
             for peer in ((rank + distance) % size for distance in range(1, size)):
                 if arrays[peer].size:
@@ -47,6 +48,7 @@ class Channel:
         return finish
 
     def _with(self, peer: int, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Makes a call that involves `peer`, and reports its failure as a PeerError."""
         try:
             return call(*arguments)
         except RuntimeError as error:
@@ -55,6 +57,7 @@ class Channel:
 
 
 def pieces(rows: np.ndarray, sizes: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+    """Splits `rows` into consecutive views of the given sizes."""
     book = RangePartitionBook.from_sizes(sizes)
     return [rows[book[part]] for part in range(len(book))]
 

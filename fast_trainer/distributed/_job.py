@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 class Job:
-    """All ranks must make the same calls in the same order, from one thread."""
+    """A job is the set of ranks that run together, as one of them sees it. It may be just this process.
+
+    Most methods are collectives: all ranks must call them in the same order, from one thread.
+    """
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
@@ -32,7 +35,7 @@ class Job:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             self.meetings += 1
@@ -40,7 +43,7 @@ class Job:
         return values
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value, on rank 0 alone."""
+        """Returns every rank's value on rank 0, and an empty list on the other ranks."""
         values = [value] * self.size
         if self.size > 1:
             self.meetings += 1
@@ -48,7 +51,7 @@ class Job:
         return values if self.is_leader else []
 
     def lead(self, action: Callable[[], T]) -> T:
-        """Only rank 0 acts. All ranks get the result, or the refusal."""
+        """Runs `action` on rank 0 only. Every rank gets its result, or raises its InputError."""
         if self.size == 1:
             return action()
         outcome: list[Any] = [None, None]
@@ -64,7 +67,7 @@ class Job:
         return outcome[0]
 
     def start_sum(self, values: Sequence[int]) -> Callable[[], list[int]]:
-        """Returns what waits for the sums over all ranks."""
+        """Starts summing `values` over all ranks, and returns a function that waits for the sums."""
         if self.size == 1:
             return lambda: list(values)
         self.meetings += 1
@@ -78,6 +81,7 @@ class Job:
         return finish
 
     def agree(self, facts: Mapping[str, Any], cure: str) -> None:
+        """Raises an InputError that ends with `cure`, on every rank, unless all ranks have the same `facts`."""
         first, *others = self.gather(facts)
         for rank, theirs in enumerate(others, 1):
             for name in first | theirs:  # type: ignore[operator]
@@ -88,18 +92,19 @@ class Job:
                     )
 
     def group(self, ranks: tuple[int, ...]) -> Any:
-        """For collectives among some ranks, on any device. The others must make the call too."""
+        """Returns a process group of some ranks, for any device. Ranks outside the group must make the call too."""
         if ranks not in self._groups:
             self.meetings += 1
             self._groups[ranks] = dist.new_group(list(ranks), timeout=world_timeout())
         return self._groups[ranks]
 
     def channel(self) -> Channel:
+        """Returns a channel with a new tag. Channels match across ranks by the order in which they are made."""
         return Channel(self._messages, next(self._tags) % 2**31)
 
     @cached_property
     def shared_channel(self) -> Channel:
-        """For the thread that makes the job's calls."""
+        """This channel is shared by everything on the thread that makes the job's collectives."""
         return self.channel()
 
     @cached_property
@@ -116,7 +121,7 @@ class Job:
 
 
 def world_timeout() -> timedelta | None:
-    """A new group does not inherit it, and torch has no public way to read it."""
+    """Returns the default group's timeout. New groups do not inherit it, and torch has no public way to read it."""
     world: Any = dist.group.WORLD
     for device in ("cpu", "cuda"):
         with contextlib.suppress(RuntimeError, AttributeError):
@@ -133,7 +138,7 @@ def has_process_group() -> bool:
 
 
 def current_job() -> Job:
-    """The ranks of torch's default process group."""
+    """Returns the job of torch's default process group, or a job of one rank if there is no such group."""
     if not has_process_group() or dist.get_world_size() == 1:
         return ALONE
     return _JOBS.setdefault(dist.group.WORLD, Job(dist.get_rank(), dist.get_world_size()))

@@ -1,4 +1,4 @@
-"""Makes this process a rank, under watch."""
+"""Joins this process to a job as one of its ranks, and starts the thread that watches for failures."""
 
 import atexit
 import contextlib
@@ -19,7 +19,7 @@ from fast_trainer.distributed._job import current_job, has_process_group
 from fast_trainer.distributed._verdict import blames_a_peer, named
 from fast_trainer.distributed._watch import POLL_SECONDS, Watch
 
-# Importing torch from a shared disk can outlast a timeout that suits a step.
+# Start-up gets at least this long, since importing torch from a shared disk can outlast a step's timeout.
 _LEAST_START_SECONDS = 30
 _LAST_SECONDS = 10
 
@@ -39,10 +39,10 @@ def job_from_environment(timeout: float) -> Iterator[None]:
     except BaseException as error:
         is_secondary = blames_a_peer(error) or (isinstance(error, KeyboardInterrupt) and watch.has_verdict)
         verdict = watch.explain(error)
-        # A broken group's destructor can wait for ever.
+        # A broken group's destructor can wait for ever, so an alarm ends the process if its exit hangs.
         atexit.register(signal.alarm, _LAST_SECONDS)
         if rank == 0:
-            time.sleep(5 * POLL_SECONDS)  # It may host the store, where the others have yet to read the verdict.
+            time.sleep(5 * POLL_SECONDS)  # Rank 0 may host the store, and the others must read the verdict first.
         if is_secondary:
             raise verdict.as_error(with_cause=False) from None
         error.add_note(f"This was on rank {rank}.")
@@ -62,9 +62,11 @@ def _rendezvous(timeout: float) -> tuple[Any, int, int]:
 
 
 def _fresh_keys(store: Any, rank: int, size: int, patience: float) -> Any:
-    """An earlier attempt's keys would break the new groups, and machines count torchrun's restarts differently.
+    """Returns a view of the store under a new key prefix that all ranks agree on.
 
-    So each rank posts a new token, and rank 0 answers it with its own, which becomes the prefix.
+    An earlier attempt's keys would break the new groups, and torchrun's restart count differs between machines, so it
+    cannot be the prefix. Instead each rank posts a new token, and rank 0 answers it with its own token, which becomes
+    the prefix.
     """
     lobby, token, deadline = dist.PrefixStore("fast-trainer", store), secrets.token_hex(8), time.monotonic() + patience
     lobby.set(f"token/{rank}", token)
@@ -85,14 +87,18 @@ def _fresh_keys(store: Any, rank: int, size: int, patience: float) -> Any:
 
 
 def own_connection(store: Any) -> Any:
-    """A connection serves one call at a time, and the main thread's calls may wait."""
+    """Returns a second connection to the store. Each serves one call at a time, and the main thread's may block."""
     return store.clone() if hasattr(store, "clone") else store
 
 
 @contextlib.contextmanager
 def process_group(store: Any, rank: int, size: int, timeout: float, watch: Watch) -> Iterator[None]:
-    """After a failure the group stays, since closing it would tell the others before the verdict does."""
-    # gloo would allow a rank that is still importing only `timeout`, and in `_fresh_keys` only rank 0 waits for all.
+    """Sets up torch's default process group for the body, and closes it if the body succeeds.
+
+    After a failure the group stays open, since closing it would break the other ranks before they read the verdict.
+    """
+    # Wait for all ranks to start. gloo would give a rank that is still importing only `timeout`, and in `_fresh_keys`
+    # only rank 0 waits for all.
     store.set(f"started/{rank}", "1")
     deadline = time.monotonic() + max(timeout, _LEAST_START_SECONDS)
     while not store.check([f"started/{peer}" for peer in range(size)]) and time.monotonic() < deadline:

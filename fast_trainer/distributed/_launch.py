@@ -1,4 +1,4 @@
-"""Starts ranks on this machine, and sees that none outlives the job."""
+"""Starts ranks on this machine, and makes sure that none outlives the job."""
 
 import atexit
 import contextlib
@@ -47,7 +47,7 @@ def threads_of_a_rank(nproc: int) -> int:
 
 @dataclass(frozen=True)
 class _Ranks:
-    """They meet through a file, so no port can clash."""
+    """This holds the settings that every launched rank gets. The ranks meet through a file, so no port can clash."""
 
     folder: Path
     size: int
@@ -62,14 +62,14 @@ class _Ranks:
 def launch(work: Callable[[], T], nproc: int, timeout: float) -> T:
     """Runs `work` on new ranks, and returns rank 0's result or raises the first failure."""
     with tempfile.TemporaryDirectory(prefix="fast-trainer-") as folder:
-        # torch's own pickler would make the ranks share a model's tensors.
+        # Plain pickle copies the tensors; torch's own pickler would make the ranks share them.
         pickled = _pickled(work)
         ranks = _Ranks(Path(folder), nproc, timeout, sys.stdout is sys.stderr, plugin_files(pickled))
         (ranks.folder / "work").write_bytes(pickled)
         store, processes = ranks.store(), list[Any]()
         try:
             with handling(signal.SIGTERM, lambda: [process.terminate() for process in processes]):
-                # Inherited, so that Ctrl-C prints no traceback from a rank that is still importing.
+                # The ranks inherit the ignored SIGINT, so Ctrl-C prints no traceback while they import.
                 with handling(signal.SIGINT, None):
                     processes += torch.multiprocessing.start_processes(_run, (ranks,), nproc, join=False).processes
                 verdict = _first_failure(processes, store)
@@ -91,6 +91,7 @@ def _pickled(work: Callable[[], Any]) -> bytes:
 
 
 def _first_failure(processes: list[Any], store: Any) -> Verdict | None:
+    """Waits until a rank fails and returns the verdict, or returns None once all ranks have succeeded."""
     while True:
         statuses = [process.exitcode for process in processes]
         for rank, status in enumerate(statuses):
@@ -102,6 +103,7 @@ def _first_failure(processes: list[Any], store: Any) -> Verdict | None:
 
 
 def _unexplained(rank: int, status: int) -> Verdict:
+    """Returns the verdict for a rank that exited without posting one."""
     if status == -signal.SIGTERM:
         return Verdict(128 + signal.SIGTERM, f"Rank {rank} was terminated")
     if status > 0:
@@ -111,6 +113,7 @@ def _unexplained(rank: int, status: int) -> Verdict:
 
 
 def _end(processes: list[Any]) -> None:
+    """Interrupts the ranks that still run, and kills those that do not exit in time."""
     deadline = time.monotonic() + _UNWIND_SECONDS
     with handling(signal.SIGINT, None):
         for process in processes:
@@ -123,13 +126,14 @@ def _end(processes: list[Any]) -> None:
 
 
 def _run(rank: int, ranks: _Ranks) -> None:
+    """Runs the launched work as one rank. This is the entry point of each new process."""
     os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK, LOCAL_RANK=str(rank))
     torch.set_num_threads(threads_of_a_rank(ranks.size))
     if ranks.prints_to_stderr:
         os.dup2(2, 1)
     watch, status = Watch(ranks.store(), rank, ranks.size, ranks.timeout, quiet=True), 0
     try:
-        # torch has the parent's death send this signal too.
+        # torch also arranges for SIGINT to be sent when the parent dies.
         signal.signal(signal.SIGINT, _interrupt_once)
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         if _is_orphan():
@@ -155,7 +159,10 @@ def _run(rank: int, ranks: _Ranks) -> None:
 
 
 def _exit_without_teardown() -> None:
-    """A thread of the process group that asks for the GIL during the interpreter's teardown aborts the process."""
+    """Runs the exit handlers, flushes open files, and exits without the interpreter's teardown.
+
+    A thread of the process group that asked for the GIL during the teardown would abort the process.
+    """
     atexit.unregister(_exit_without_teardown)
     atexit._run_exitfuncs()
     for thing in gc.get_objects():
@@ -166,7 +173,10 @@ def _exit_without_teardown() -> None:
 
 
 def _is_orphan() -> bool:
-    """A killed parent is a zombie at once, while its other threads still hold its pipes."""
+    """Whether the parent has died.
+
+    A killed parent is a zombie at once, while its other threads still hold its pipes.
+    """
     parent: Any = multiprocessing.parent_process()
     try:
         return not parent.is_alive() or psutil.Process(parent.pid).status() == psutil.STATUS_ZOMBIE
@@ -175,6 +185,6 @@ def _is_orphan() -> bool:
 
 
 def _interrupt_once(number: int, frame: Any) -> None:
-    """The terminal, the parent and the watch may each send one."""
+    """Raises on the first SIGINT only, since the terminal, the parent and the watch may each send one."""
     signal.signal(signal.SIGINT, lambda number, frame: None)
     raise KeyboardInterrupt

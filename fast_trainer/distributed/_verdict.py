@@ -1,4 +1,4 @@
-"""Why a job ends. The first rank to know says so in the store, and the others follow."""
+"""Why a job ends. The first rank to know posts a verdict in the job's store, and the others follow it."""
 
 import json
 import re
@@ -18,9 +18,11 @@ _TRANSPORT = re.compile(
 
 
 class Verdict(NamedTuple):
+    """A verdict says why a job failed, and with which exit status its ranks should end."""
+
     status: int
     summary: str
-    """Names the rank."""
+    """The summary names the rank at fault."""
     cause: str = ""
 
     def as_error(self, with_cause: bool) -> BaseException:
@@ -33,13 +35,14 @@ class Verdict(NamedTuple):
 
 
 def blames_a_peer(error: BaseException) -> bool:
-    """gloo raises plain RuntimeErrors, so only their text tells."""
+    """Whether an error comes from losing another rank. gloo raises plain RuntimeErrors, so only their text tells."""
     if isinstance(error, TrainingError) or not isinstance(error, RuntimeError):
         return isinstance(error, PeerError)
     return type(error).__name__.startswith("Dist") or _TRANSPORT.search(str(error)) is not None
 
 
 def own_verdict(rank: int, error: BaseException) -> Verdict:
+    """Returns the verdict for an error that this rank caused itself."""
     if isinstance(error, KeyboardInterrupt):
         return Verdict(128 + signal.SIGINT, f"Rank {rank} was interrupted")
     if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
@@ -50,7 +53,7 @@ def own_verdict(rank: int, error: BaseException) -> Verdict:
 
 
 def post_verdict(store: Any, verdict: Verdict) -> Verdict:
-    """Returns the one that stands."""
+    """Posts a verdict unless another rank has posted one first, and returns the one that is stored."""
     return Verdict(*json.loads(store.compare_set(_KEY, "", json.dumps(verdict))))
 
 

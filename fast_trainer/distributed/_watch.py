@@ -24,7 +24,10 @@ _UNWIND_SECONDS = 2.0
 
 
 class Watch:
-    """Only its thread touches the store, which hangs when the store's host does."""
+    """A watch is a thread that polls the job's store for a verdict, and ends this rank when there is one.
+
+    Only that thread touches the store, because a call to it hangs if the store's host hangs.
+    """
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float, quiet: bool) -> None:
         self.job: Job = ALONE
@@ -65,17 +68,23 @@ class Watch:
             self._end_rank(self._verdict)
 
     def _answer_if_asked(self) -> None:
+        """Answers a roll call, once, with the number of collectives that this rank has reached."""
         if not self._has_answered and self._store.check(["roll-call"]):
             self._store.set(f"meetings/{self._rank}", str(self.job.meetings))
             self._has_answered = True
 
     def _judge(self, error: BaseException) -> Verdict:
+        """Decides which rank is at fault.
+
+        After a broken collective it holds a roll call, and blames the ranks that stay silent, or else those that have
+        reached the fewest collectives.
+        """
         if not blames_a_peer(error):
             return own_verdict(self._rank, error)
         self._store.set("roll-call", "1")
         self._answer_if_asked()
         keys, deadline = [f"meetings/{rank}" for rank in range(self._size)], time.monotonic() + _ROLL_CALL_SECONDS
-        # The full time is given even when all have answered: a rank may be unwinding towards its own verdict.
+        # Wait the full time even if all have answered, since a rank may be about to post its own verdict.
         while time.monotonic() < deadline:
             if (verdict := read_verdict(self._store)) is not None:
                 return verdict
@@ -91,7 +100,10 @@ class Watch:
         )
 
     def _end_rank(self, verdict: Verdict) -> None:
-        """Unwinding removes unfinished files, but a rank inside a collective cannot be interrupted."""
+        """Interrupts the main thread, so that it unwinds and removes unfinished files.
+
+        A rank inside a collective cannot be interrupted, so the process exits outright after a short wait.
+        """
         _thread.interrupt_main()
         if not self._wanted.wait(_UNWIND_SECONDS):
             if not self._quiet and verdict.status < 128:

@@ -1,4 +1,4 @@
-"""An operator's arguments without their storages, so that it can be called again."""
+"""Records an operator's arguments without their storages, so that the operator can be called again."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,6 +11,8 @@ _NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 class Layout(NamedTuple):
+    """A layout says how a tensor views its storage, which is enough to rebuild the tensor on another storage."""
+
     dtype: torch.dtype
     offset: Any
     shape: torch.Size
@@ -25,7 +27,7 @@ class Layout(NamedTuple):
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether a storage and a layout say all about it."""
+    """Whether a storage and a layout describe the tensor completely."""
     return (
         type(tensor).__torch_dispatch__ is _NO_DISPATCH
         and tensor.layout is torch.strided
@@ -36,7 +38,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def parts_of(tensors: list[Tensor]) -> list[Tensor]:
-    """The tensors whose storages hold these ones' content."""
+    """Returns the dense tensors that hold the content of these, such as a sparse tensor's indices and values."""
     parts = []
     for tensor in tensors:
         if type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
@@ -60,6 +62,7 @@ def tensors_in(argument: Any) -> list[Tensor]:
 
 
 def _outline(items: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+    """Replaces each tensor in `items` by its layout, and appends the tensor to `tensors`."""
     outline: list[Any] = []
     for item in items:
         if isinstance(item, Tensor):
@@ -77,19 +80,21 @@ def _filled(outline: Any, build: Callable[[Layout], Tensor]) -> Any:
 
 
 class Call(NamedTuple):
+    """A call is an operator with its arguments, in which each tensor is replaced by its layout."""
+
     function: Any
     arguments: tuple[Any, ...]
     names: tuple[str, ...]
-    """Of the last arguments."""
+    """These are the names of the keyword arguments, which come last in `arguments`."""
 
     @staticmethod
     def of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["Call", list[Tensor]]:
-        """Also gives the tensors among the arguments, in order."""
+        """Returns the call, and the tensors among its arguments in order."""
         tensors: list[Tensor] = []
         return Call(function, _outline((*args, *kwargs.values()), tensors), tuple(kwargs)), tensors
 
     def run(self, build: Callable[[Layout], Tensor], **overrides: Any) -> Any:
-        """`build` makes the tensors, in order."""
+        """Calls the operator. `build` makes a tensor from each layout, in order."""
         filled = _filled(self.arguments, build)
         positional = len(filled) - len(self.names)
         return self.function(
@@ -98,7 +103,7 @@ class Call(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """The state in which a random operator found its generator."""
+    """A draw is the state of a generator before a random operator ran, so that a replay gets the same numbers."""
 
     generator: torch.Generator
     state: Tensor
@@ -125,14 +130,16 @@ class Draw(NamedTuple):
 
 
 class Recipe(NamedTuple):
+    """A recipe holds what is needed to run an operator again and pick out its results."""
+
     call: Call
     numbers: list[int]
-    """The value behind each tensor argument."""
+    """These are the numbers of the values behind the tensor arguments."""
     results: list[int]
-    """Which of the returned tensors have the new storages."""
+    """These are the positions of the returned tensors that have new storages."""
     draw: Draw | None
     has_gradients: bool
-    """Some kernels leave out what only a backward pass needs."""
+    """Whether gradients were on. Without them, some kernels leave out what only a backward pass needs."""
 
     def replay(self, storages: dict[int, UntypedStorage]) -> list[UntypedStorage]:
         numbers = iter(self.numbers)

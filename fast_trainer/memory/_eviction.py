@@ -8,14 +8,21 @@ from fast_trainer.memory._values import Node, Value, chain_to, dependants
 
 
 class Policy(NamedTuple):
+    """A policy holds the weights by which values are ranked for eviction."""
+
     merging: float = 0.5
-    """The weight of the chains that a value's own would join. They are replayed together, and need room together."""
+    """How much to charge for the other replay chains that evicting a value would join to its own.
+
+    Joined chains are replayed together, and need room together.
+    """
     patience: float = 0.5
     """How much to prefer the values that are needed last."""
     max_depth: int | None = None
 
 
 class Victim(NamedTuple):
+    """A victim is a value chosen for eviction. It is either swapped out or recomputed later."""
+
     value: Value
     is_swapped: bool
 
@@ -23,7 +30,10 @@ class Victim(NamedTuple):
 def choose_victim(
     candidates: Iterable[Value], tickets: dict[int, Value], policy: Policy, swap_rate: float | None
 ) -> Victim | None:
-    """The backward pass uses tickets from the newest to the oldest, which tells how long a value can stay away."""
+    """Returns the candidate that is cheapest to evict, or None if none can be evicted.
+
+    The backward pass uses tickets from the newest to the oldest, which tells how long a value can stay away.
+    """
     last_ticket = next(reversed(tickets), 0)
     newest = max((value.number for value in tickets.values()), default=0)
     bounded = []
@@ -53,5 +63,5 @@ def _replay_seconds(value: Value, newest: int, policy: Policy) -> float:
 
 
 def _seconds(nodes: set[Node]) -> float:
-    # Exact, so that the set's order cannot change a plan.
+    # fsum is exact, so the set's order cannot change a plan.
     return math.fsum([node.operator.seconds for node in nodes])

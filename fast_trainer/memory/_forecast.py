@@ -22,7 +22,7 @@ def _is_expanded(tensor: Tensor) -> bool:
 
 
 def _padding(channels: int) -> float:
-    """oneDNN keeps channels in blocks, except an image's few."""
+    """Returns the factor by which oneDNN pads the channels to a multiple of 16. Up to three are not padded."""
     return -(-channels // 16) * 16 / channels if channels > 3 else 1
 
 
@@ -32,7 +32,10 @@ def _blocked(images: Tensor) -> int:
 
 @lru_cache(maxsize=8192)
 def new_bytes(call: Call) -> int | None:
-    """None where the sizes depend on the data, or the operator cannot run on shapes alone."""
+    """Returns the bytes of a call's results, found by running it on shapes alone.
+
+    It returns None if the sizes depend on the data, or if the operator cannot run on shapes.
+    """
     facts = facts_of(call.function)
 
     def shape_only(layout: Layout) -> Tensor:
@@ -46,7 +49,7 @@ def new_bytes(call: Call) -> int | None:
 
 
 def scratch_bytes(facts: Facts, tensors: Sequence[Tensor], new: int) -> int:
-    """An estimate of the copies that torch's CPU kernels make for themselves."""
+    """Estimates the bytes of the temporary copies that torch's CPU kernels make."""
     if not tensors or not tensors[0].is_cpu:
         return 0
     if facts.name == "convolution":
@@ -72,5 +75,5 @@ def scratch_bytes(facts: Facts, tensors: Sequence[Tensor], new: int) -> int:
 
 
 def load_shape_rules() -> None:
-    """torch imports tens of megabytes on their first use, which should not happen within a budget."""
+    """Makes torch import its shape rules now. They take tens of megabytes, which should not count against a budget."""
     torch.empty(1, device="meta").add(1).relu()

@@ -8,12 +8,14 @@ from fast_trainer.memory._values import Value
 
 
 class Guide:
+    """A guide applies a plan's evictions and prefetches to a real step, until the step departs from the plan."""
+
     def __init__(self, plan: Plan | None, ledger: Ledger) -> None:
         self._plan, self._ledger = plan, ledger
         self._releases = {} if plan is None else dict(plan._releases)
         self._allocated = 0
         self.scale = 1.0
-        """This batch's sizes so far, over the traced one's."""
+        """The scale is the bytes that this step has allocated so far, relative to the traced step."""
         ledger.planned_release = self._release
 
     @property
@@ -21,7 +23,10 @@ class Guide:
         return self._plan is not None and self._ledger.num_operators == len(self._plan._trace.operators)
 
     def expect(self, name: str, reads: tuple[int, ...]) -> Operator | None:
-        """Starts what is due before the next operator, and returns its traced twin."""
+        """Starts the fetches that are due before the next operator, and returns that operator's record in the trace.
+
+        If the operator is not the planned one, it drops the plan and returns None.
+        """
         plan, index = self._plan, self._ledger.num_operators
         if plan is None:
             return None

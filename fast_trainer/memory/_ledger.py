@@ -1,4 +1,4 @@
-"""Keeps a step's values within a limit. It only decides; a real step or a simulation carries that out."""
+"""Keeps a step's values within a memory limit. `_trace` explains the terms "value" and "ticket"."""
 
 import math
 from collections.abc import Callable
@@ -8,36 +8,45 @@ from fast_trainer.memory._eviction import Policy, Victim, choose_victim
 from fast_trainer.memory._trace import Access, Operator
 from fast_trainer.memory._values import Node, Value, chain_to, dependants, fullest_point, lose
 
-# A value that cannot be replayed is kept for the sake of one this many times as large.
+# A value that cannot be replayed is kept if that allows evicting one at least this many times as large.
 _WORTH_KEEPING = 16
-# A step that has broken its budget gets this much more, because the least memory takes the most time.
+# Once a step has broken its budget, its limit is raised by this factor, because the tightest limit is the slowest.
 _LEEWAY = 1.1
-# It gets that again and again once it has made this many replays for each operator.
+# The limit keeps rising by that factor once the step has made this many replays for each operator.
 _THRASHING = 4
 
 
 class Effects(Protocol):
-    def allocating(self, used: int, more: int) -> None: ...
+    """This interface carries out a ledger's decisions, either on real storages or on a simulation's clock."""
+
+    def allocating(self, used: int, more: int) -> None:
+        """Notes that `more` bytes are about to be allocated on top of `used`."""
 
     def free(self, value: Value) -> None: ...
 
     def replay(self, node: Node, consumed: list[Value], wanted: list[Value]) -> None:
-        """Makes the wanted results. It may write into the consumed values, which are freed."""
+        """Runs a call again to make the `wanted` results. It may write into the `consumed` values, which are freed."""
 
     def start_storing(self, value: Value) -> None: ...
 
     def start_fetching(self, value: Value) -> None: ...
 
-    def is_moving(self, value: Value) -> bool: ...
+    def is_moving(self, value: Value) -> bool:
+        """Whether a copy of the value to or from the swap space is still under way."""
 
     def wait(self, value: Value) -> None: ...
 
 
 class Ledger:
+    """A ledger tracks a step's values, and decides which to evict and how to bring them back.
+
+    It knows no tensors: `effects` carries out its decisions. It also logs the step's events, which make the trace.
+    """
+
     def __init__(
         self, effects: Effects, limit: float, policy: Policy, swap_rate: float | None, budget: float = math.inf
     ) -> None:
-        """Where the limit cannot be kept, it becomes what was needed, with leeway if that is over `budget`."""
+        """If `limit` cannot be kept, it rises to what was needed, with some leeway if that is over `budget`."""
         self._effects, self._policy, self._swap_rate, self._budget = effects, policy, swap_rate, budget
         self.limit, self.used, self.peak = limit, 0, 0
         self.values: list[Value] = []
@@ -46,18 +55,19 @@ class Ledger:
         self.num_operators = self._num_tickets = self._num_replays = 0
         self.planned_release: Callable[[Value], Victim | None] = lambda _: None
         self.on_eviction: Callable[[Victim], None] = lambda _: None
-        # Dictionaries serve as sets with an order. The first has the resident values that only the ledger holds.
+        # These dicts serve as ordered sets. `_idle` has the resident values that only the ledger holds, `_leaving`
+        # those being swapped out, and `_due` those to fetch when they fit.
         self._idle: dict[Value, None] = {}
         self._leaving: dict[Value, None] = {}
         self._due: dict[Value, None] = {}
 
     def admit(self, size: int) -> int:
-        """Numbers a value from outside the step."""
+        """Registers a value that existed before the step, and returns its number."""
         self.events.append(Access("admit", size))
         return self._new_value(size, is_outside=True).number
 
     def prepare(self, overwritten: tuple[int, ...], need: int) -> list[int]:
-        """Makes room for an operator. Returns the overwritten values to copy first."""
+        """Makes room for an operator, and returns the overwritten values that must be copied before it runs."""
         copied: list[Value] = []
         while True:
             self.make_room(need + sum(value.size for value in copied))
@@ -67,7 +77,7 @@ class Ledger:
             copied += more
 
     def record(self, operator: Operator, copied: list[int]) -> list[Value]:
-        """Returns the values that the operator has made."""
+        """Notes that an operator has run, and returns the values that it made."""
         self.events.append(operator)
         overwritten = [self.values[number] for number in operator.overwritten]
         results = [self._new_value(size) for size in operator.sizes]
@@ -87,7 +97,7 @@ class Ledger:
         return results
 
     def save(self, number: int) -> int:
-        """Returns a ticket."""
+        """Notes that autograd has saved a value, and returns a ticket for it."""
         self.events.append(Access("save", number))
         self._num_tickets += 1
         self.tickets[self._num_tickets] = value = self.values[number]
@@ -108,13 +118,14 @@ class Ledger:
         return value.number
 
     def drop(self, ticket: int) -> None:
+        """Notes that autograd no longer needs a ticket."""
         self.events.append(Access("drop", ticket))
         value = self.tickets.pop(ticket)
         value.tickets.remove(ticket)
         self._settle(value)
 
     def let_go(self, number: int) -> None:
-        """The program holds the value no more."""
+        """Notes that the program no longer holds a value, which may now be freed or evicted."""
         self.events.append(Access("let_go", number))
         value = self.values[number]
         value.is_live = False
@@ -126,12 +137,15 @@ class Ledger:
             self._settle(value)
 
     def distrust(self, number: int) -> None:
-        """A replay would not give this live value's content."""
+        """Forbids recomputing a live value, because a replay would not give its present content."""
         self.events.append(Access("distrust", number))
         self.values[number].producer = None
 
     def retire(self, number: int) -> bool:
-        """Gives up a value from outside that the program holds no more, unless replays may want it."""
+        """Gives up an outside value that the program has dropped, unless replays may need it.
+
+        Returns whether it did.
+        """
         value = self.values[number]
         if any(v.tickets or (v.is_resident and v.size * _WORTH_KEEPING >= value.size) for v in dependants(value)):
             return False
@@ -159,7 +173,10 @@ class Ledger:
         return self.values[-1]
 
     def _succeed(self, old: Value, new: Value, is_copied: bool) -> None:
-        """Tickets follow the storage, as autograd's own saved tensors do."""
+        """Replaces an overwritten value by its successor.
+
+        Tickets follow the storage, as autograd's saved tensors do.
+        """
         new.is_outside, new.tickets = old.is_outside, old.tickets
         self.used += (0 if old.is_outside else new.size - old.size) + (old.size if is_copied else 0)
         self.tickets.update(dict.fromkeys(new.tickets, new))
@@ -170,19 +187,23 @@ class Ledger:
             lose(old)
 
     def _reach(self, level: int) -> None:
+        """Notes that `level` bytes are in use, and raises the limit if they exceed it."""
         self.peak = max(self.peak, level)
         if level > self.limit:
             self.limit = level * _LEEWAY if level > self._budget else level
 
     def _must_keep(self, value: Value, least_gain: float = _WORTH_KEEPING) -> bool:
-        """Whether it is the only way back to an absent value, or a cheap way to let a resident one go."""
+        """Whether `value` is the only source of an absent saved value, or a cheap source of a large resident one."""
         return not value.is_recoverable and any(
             other.tickets if other.is_absent else other.is_resident and other.size >= least_gain * max(value.size, 1)
             for other in dependants(value)
         )
 
     def _must_copy(self, overwritten: list[Value]) -> list[Value]:
-        """They go together, so none can serve as the way back to another's dependants."""
+        """Returns the overwritten values that later replays still need.
+
+        They are overwritten together, so the test treats all of them as gone.
+        """
         for value in overwritten:
             value.is_resident = False
         needed = [value for value in overwritten if self._must_keep(value)]
@@ -191,6 +212,7 @@ class Ledger:
         return needed
 
     def _settle(self, value: Value) -> None:
+        """Frees an idle value if nothing needs it any more."""
         if value in self._idle and not (value.tickets or value.locks or self._must_keep(value)):
             self._free(value)
 
@@ -251,7 +273,7 @@ class Ledger:
         self.used += value.size
 
     def _bring_in(self, value: Value) -> None:
-        """For a locked value that is resident or stored."""
+        """Makes a locked value ready to read. It must be resident or stored already."""
         if value.is_stored:
             self._due.pop(value, None)
             self._leaving.pop(value, None)
@@ -261,7 +283,11 @@ class Ledger:
             self._effects.wait(value)
 
     def _fitting_chain(self, target: Value) -> list[Node]:
-        """A chain holds its sources until it reads them. Where they leave it no room, it takes in their own chains."""
+        """Returns the calls that recompute `target`, in order.
+
+        A chain holds its source values until it reads them. If they leave it no room, some are evicted, and the chain
+        grows to bring those back too.
+        """
         while True:
             chain = sorted(chain_to([target]), key=lambda node: node.index)
             need, waiting = fullest_point(chain)
@@ -276,7 +302,7 @@ class Ledger:
                 self._free(victim.value)
 
     def _recompute(self, target: Value) -> None:
-        """Replays each call of the chain once. The saved values that it passes stay while there is room."""
+        """Replays each call of the target's chain once. Saved values made along the way stay while there is room."""
         chain = self._fitting_chain(target)
         self._num_replays += len(chain)
         if self.peak > self._budget and self._num_replays > _THRASHING * self.num_operators:
@@ -301,7 +327,7 @@ class Ledger:
         need = sum(node.operator.sizes) + node.operator.scratch - sum(value.size for value in consumed)
         self.make_room(need)
         if not all(value.is_recoverable for value in consumed):
-            # Making room has cost one of them its source.
+            # Making room has freed the source of a consumed value, so choose again.
             return self._replay(node)
         self._reach(self.used + need)
         wanted = [v for v in node.results if v.producer is node and v.is_absent and (v.locks or v.tickets)]

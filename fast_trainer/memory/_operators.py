@@ -13,15 +13,17 @@ _FILLING = {"bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_"
 # Their schemas do not say that they update the running statistics.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _STATISTICS_UPDATES = {"batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
-# In inference mode, these arrive whole.
+# In inference mode, these reach the dispatch mode without being decomposed.
 _STATISTICS_UPDATES |= {"batch_norm", "instance_norm", "_batch_norm_impl_index"}
-# They draw their dropout from a state of their own. The last four arrive whole only in inference mode.
+# These draw dropout from a state of their own. The last four reach the dispatch mode only in inference mode.
 _RECURRENT = {"_cudnn_rnn", "miopen_rnn", "lstm", "gru", "rnn_relu", "rnn_tanh"}
 _BLANKS = {"zeros", "ones", "full", "clone"}
 
 
 @dataclass(frozen=True, slots=True)
 class Facts:
+    """These facts about an operator come from its schema, its tags and the lists above."""
+
     name: str
     is_view: bool
     written: tuple[tuple[int, str], ...]
@@ -30,11 +32,11 @@ class Facts:
     """Running it again gives the same results, and running it on shapes alone is harmless."""
     is_replayable: bool
     resizes: bool
-    """It may enlarge what it writes."""
+    """The operator may enlarge the storages that it writes."""
     fills: bool
-    """It does not read what it overwrites."""
+    """The operator does not read what it overwrites."""
     is_blank: bool
-    """Where gradients are off, as in an autograd function, compiled code may fill its result unseen."""
+    """The result may be a buffer that compiled code fills unseen, when gradients are off as in an autograd function."""
     is_batch_norm: bool
     is_random: bool
     is_pointwise: bool

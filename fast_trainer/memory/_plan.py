@@ -12,17 +12,21 @@ from fast_trainer.memory._trace import Trace
 
 
 class Release(NamedTuple):
+    """A release is a plan's decision to evict one saved value after its last forward use."""
+
     made_by: str
     size: int
     is_swapped: bool
     least_scale: float
-    """A batch that is smaller than this, relative to the traced one, has room for the value."""
+    """The release is skipped for a batch smaller than this, relative to the traced one, since the value then fits."""
     released_before: int
     used_before: int | None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Plan:
+    """A plan says which saved tensors a step recomputes or swaps, and what peak memory is expected."""
+
     peak: int
     unplanned_peak: int
     _trace: Trace
@@ -31,7 +35,7 @@ class Plan:
     _releases: dict[int, Release]
     _replays: int
     _seconds: tuple[float, float]
-    """Without the plan and with it; likewise the levels."""
+    """The step's time without the plan and with it. `_levels` pairs the memory at each operator in the same way."""
     _levels: tuple[list[int], list[int]]
 
     def __repr__(self) -> str:

@@ -25,10 +25,11 @@ from fast_trainer.memory._trace import Trace
 
 # The rest of the budget is for the allocator's rounding and for errors in the estimates of scratch memory.
 _USABLE = 0.97
-# For batches that differ, in the budget that an error names and before a plan is made again.
+# This margin allows for batches that differ. It is added to the budget that an error suggests, and a batch may outgrow
+# the traced one by this much before the step is planned again.
 _MARGIN = 1.1
 _RAISE = 1.03
-# The first step's times include warming up.
+# Two steps are timed, because the first one's times include warming up.
 _TIMED_STEPS = 2
 
 
@@ -41,7 +42,7 @@ class BudgetError(InputError):
 
 
 class Planner:
-    """Keeps the tensors that a step allocates within `budget` bytes, by recomputing and swapping saved tensors."""
+    """A planner keeps a step's tensors within `budget` bytes, by recomputing and swapping saved tensors."""
 
     def __init__(
         self, budget: int | str, swap: bool = True, *, max_depth: int | None = None, scratch: PathLike | None = None
@@ -62,12 +63,12 @@ class Planner:
 
     @property
     def plan(self) -> Plan | None:
-        """None before the first step."""
+        """The current plan, or None before the first step."""
         return self._plan
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Put the forward and the backward pass inside."""
+        """Keeps the body within the budget. The body must hold both the forward and the backward pass."""
         if self._is_stepping:
             raise InputError("The planner is in a step already; steps cannot be nested.")
         policy = Policy(max_depth=self._max_depth) if self._plan is None else self._plan._schedule.policy
@@ -113,7 +114,7 @@ class Planner:
         least = math.ceil(_MARGIN * least_limit(trace, self._limit, policies[0]) / _USABLE)
         unit, name = (1 << 20, "MiB") if least >= 16 << 20 else (1 << 10, "KiB")
         count = math.ceil(least / unit)
-        # Greedy plans can fail with more room where they succeed with less.
+        # A greedy plan can fail with more room where it succeeds with less, so check the budget that we suggest.
         while not any(make_plan(trace, int(count * unit * _USABLE), [policy], count * unit) for policy in policies):
             count = math.ceil(_RAISE * count)
         return BudgetError(

@@ -11,9 +11,9 @@ from fast_trainer.memory._simulation import Schedule, Simulation
 from fast_trainer.memory._trace import Trace
 
 _WEIGHTS = ((0.5, 0.5), (0.1, 0.0), (0.1, 0.5), (0.02, 0.25), (0.5, 0.0), (1.0, 1.0), (0.25, 1.0))
-# Planning takes time in proportion to the policies, and more than that to the operators.
+# Long traces get fewer policies, since planning time grows with the policies and faster still with the operators.
 _OPERATORS_TO_SIMULATE = 8_000
-# For each operator. In its very least memory, a deep model's replays grow with the square of its depth.
+# This caps the replays for each operator. In the least possible memory, replays grow with the square of the depth.
 _MOST_REPLAYS = 16
 
 
@@ -23,7 +23,7 @@ def policies_for(trace: Trace, max_depth: int | None) -> list[Policy]:
 
 
 def make_plan(trace: Trace, limit: int, policies: Sequence[Policy], ceiling: float = math.inf) -> Plan | None:
-    """The fastest of the greedy plans. If none keeps the limit, the one that comes closest, up to `ceiling`."""
+    """Returns the fastest greedy plan that keeps `limit`, or else the closest, or None if that exceeds `ceiling`."""
     unplanned = best = Simulation(trace, math.inf, Schedule(policies[0])).run()
     if unplanned.ledger.peak > limit:
         trials = (
@@ -55,7 +55,7 @@ def make_plan(trace: Trace, limit: int, policies: Sequence[Policy], ceiling: flo
 
 
 def least_limit(trace: Trace, limit: int, policy: Policy) -> int:
-    """A limit above a failed one that evicting on demand keeps."""
+    """Raises `limit`, which has failed, until evicting on demand keeps it without too many replays."""
     replays = _MOST_REPLAYS * len(trace.operators)
     while True:
         trial = Simulation(trace, limit, Schedule(policy)).run(replays=replays)
@@ -68,7 +68,10 @@ def least_limit(trace: Trace, limit: int, policy: Policy) -> int:
 
 
 def _schedules(trace: Trace, limit: int, policy: Policy, unplanned: Simulation, ceiling: float) -> Iterator[Schedule]:
-    """After the swaps that cost no time, the rest is chosen all at the peak, or else as memory runs out."""
+    """Yields two schedules, which both start with the swaps that cost no time.
+
+    The first chooses its other evictions all at the peak, and the second chooses them as memory runs out.
+    """
     swaps = _hidden_swaps(trace, limit, policy, unplanned)
     at_peak = unplanned.levels.index(max(unplanned.levels))
     chooser = Simulation(trace, math.inf, swaps).run(until_operator=at_peak)
@@ -80,7 +83,10 @@ def _schedules(trace: Trace, limit: int, policy: Policy, unplanned: Simulation, 
 
 
 def _hidden_swaps(trace: Trace, limit: int, policy: Policy, unplanned: Simulation) -> Schedule:
-    """Values that can leave before the peak and return after it in time, those that stay away longest first."""
+    """Schedules the swaps that cost no time, taking first the values that stay away longest.
+
+    Such a value is stored before the peak, and is fetched after the peak but before it is needed.
+    """
     if trace.swap_rate is None:
         return Schedule(policy)
     starts = [0.0, *accumulate(operator.seconds for operator in trace.operators)]

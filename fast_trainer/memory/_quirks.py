@@ -1,4 +1,4 @@
-"""Where torch acts differently under a dispatch mode, and what undoes that."""
+"""Workarounds for the places where torch acts differently under a dispatch mode."""
 
 import contextlib
 import sys
@@ -37,14 +37,21 @@ def _is_large_gradient_sum(terms: list[Tensor]) -> bool:
 
 
 def _pooled_sum(first: Tensor, second: Tensor, **options: Any) -> Tensor:
-    """Under a mode, autograd adds gradients out of place. Fresh pages for that would cost more than all watching."""
+    """Adds two gradients into a pooled buffer.
+
+    Under a dispatch mode, autograd adds gradients out of place. Fresh pages for those sums would cost more than all the
+    rest of the planner's work.
+    """
     storage = torch.from_numpy(WORKSPACE.acquire(first.nbytes).bytes()).untyped_storage()
     out = first.new_empty(0).set_(storage, 0, first.shape, first.stride())
     return torch.ops.aten.add.out(first, second, **options, out=out)
 
 
 def leave_if_in_product_node() -> bool:
-    """Under a mode, a product's gradient has another formula, which rounds differently and can be quadratic."""
+    """Switches the dispatch mode off for the current autograd node if it is a product's, and returns whether it did.
+
+    Under a mode, a product's gradient uses another formula, which rounds differently and can take quadratic time.
+    """
     if type(torch._C._current_autograd_node()).__name__ not in _PRODUCT_NODES:
         return False
     # Autograd restores the thread's dispatch keys after each node.
@@ -53,7 +60,7 @@ def leave_if_in_product_node() -> bool:
 
 
 def is_replacing_buckets() -> bool:
-    """In its second step, DDP frees its buckets and allocates as much again. Neither is the step's memory."""
+    """Whether DDP is rebuilding its gradient buckets, as it does in its second step. They are not the step's memory."""
     return torch.distributed.is_initialized() and any(
         frame.f_code.co_name == "_pre_forward" and frame.f_globals["__name__"] == "torch.nn.parallel.distributed"
         for frame, _ in islice(traceback.walk_stack(sys._getframe(2)), 3)
@@ -61,14 +68,17 @@ def is_replacing_buckets() -> bool:
 
 
 def _with_lazy_conjugates(function: Any, args: Any, kwargs: Any) -> Any:
-    """Below a mode, torch ignores the conjugate and negative views that a kernel makes for itself."""
+    """Calls an operator with conjugate and negative views enabled.
+
+    Below a dispatch mode, torch would otherwise ignore such views that a kernel makes for itself.
+    """
     guard, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
     with guard(keys.Conjugate, False), guard(keys.Negative, False):
         return function(*args, **kwargs)
 
 
 def uncompiled() -> contextlib.AbstractContextManager[object]:
-    """Within a compiled model, torch would compile the planner's own code. Releases without stances do not."""
+    """Turns torch.compile off, since it would compile the planner's own code. Releases without stances need nothing."""
     return (
         torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else contextlib.nullcontext()
     )

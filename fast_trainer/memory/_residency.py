@@ -1,4 +1,4 @@
-"""Freed tensors stay resident in the allocator's heap and in our pool. This returns them when they would not fit."""
+"""Returns freed memory to the system when needed. Freed tensors otherwise stay in the heap and in our pool."""
 
 import ctypes
 
@@ -20,7 +20,10 @@ def _private_bytes() -> int:
 
 
 class Residency:
-    """Lasts over a planner's steps, so that what one step leaves in the pools counts for the next."""
+    """This tracks freed memory that is still resident, and releases it before an allocation would pass the limit.
+
+    It lasts over all of a planner's steps, so that what one step leaves in the pools counts for the next.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -35,7 +38,7 @@ class Residency:
             self._others = _private_bytes()
 
     def allocating(self, used: int, more: int) -> None:
-        # Twice, in case the estimate is low.
+        # Count the allocation twice, in case the estimate is low.
         self._headroom -= 2 * more
         if self._headroom >= 0 or self._others is None:
             return

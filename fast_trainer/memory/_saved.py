@@ -9,7 +9,7 @@ from fast_trainer.memory._calls import Layout
 
 
 class Saved:
-    """As it stands, for a tensor that is never evicted."""
+    """This base class holds a saved tensor that is never evicted, and detects in-place changes to it."""
 
     def __init__(self, tensor: Tensor) -> None:
         # With hooks on saved tensors, autograd leaves the check for in-place changes to them.
@@ -17,7 +17,11 @@ class Saved:
         self.tensor = self._stand_in(tensor)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        """A result would keep its own node alive. A leaf's `data` may be replaced, and autograd follows that."""
+        """Returns the tensor to hold in place of the saved one.
+
+        A result is detached, or it would keep its own autograd node alive. A leaf is held itself, because its `data`
+        may be replaced and autograd follows that.
+        """
         return tensor if tensor.is_leaf else tensor.detach()
 
     def check_unchanged(self) -> None:
@@ -30,12 +34,14 @@ class Saved:
 
 
 class Ticket(Saved):
+    """A ticket stands for a saved tensor that may be evicted. It keeps the layout but not the storage."""
+
     def __init__(self, tensor: Tensor, number: int, on_drop: Callable[[int], object]) -> None:
         self.number, self.layout, self._on_drop = number, Layout.of(tensor), on_drop
         super().__init__(tensor)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        """It goes on sharing the version counter."""
+        """Returns an empty tensor that still shares the saved tensor's version counter."""
         hollow = tensor.detach()
         hollow.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return hollow

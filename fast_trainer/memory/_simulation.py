@@ -12,6 +12,8 @@ from fast_trainer.memory._values import Node, Value
 
 @dataclass(frozen=True)
 class Schedule:
+    """A schedule lists the evictions and prefetches to make, and the policy for any further evictions."""
+
     policy: Policy
     releases: Mapping[int, bool] = field(default_factory=dict)
     """The values to release after their last forward use, the most useful first, and whether each is swapped."""
@@ -20,6 +22,8 @@ class Schedule:
 
 
 class Simulation:
+    """A simulation predicts the time and peak memory of a traced step under a schedule. It implements `Effects`."""
+
     def __init__(self, trace: Trace, limit: float, schedule: Schedule) -> None:
         self._trace, self._rate, self.schedule = trace, trace.swap_rate or math.inf, schedule
         self.ledger = Ledger(self, limit, schedule.policy, trace.swap_rate)
@@ -33,7 +37,8 @@ class Simulation:
         """The operator before which each saved value has had its last forward use."""
         self.used_before: dict[int, int] = {}
         self.first_evictions: dict[int, bool] = {}
-        """Those before a value's first use, which a plan can make at once."""
+        """The evictions that came before a value's first backward use, which a plan can make right after its release.
+        """
         self._level = 0
         self._stored_at = self._fetched_at = 0.0
         self._arrivals: dict[Value, float] = {}
@@ -41,7 +46,10 @@ class Simulation:
     def run(
         self, until_operator: int | None = None, ceiling: float = math.inf, replays: float = math.inf
     ) -> "Simulation":
-        """Gives up above `ceiling` bytes or `replays`, because a limit that is too low takes the longest."""
+        """Plays the trace.
+
+        It stops early above `ceiling` bytes or `replays` replays, since hopeless runs take longest.
+        """
         ledger = self.ledger
         for event in self._trace.events:
             if ledger.peak > ceiling or self.replays > replays:
@@ -82,7 +90,7 @@ class Simulation:
         self._level = max(self._level, used + more)
 
     def free(self, value: Value) -> None:
-        """Takes no time."""
+        """Freeing takes no simulated time."""
 
     def replay(self, node: Node, consumed: list[Value], wanted: list[Value]) -> None:
         self.seconds += node.operator.seconds

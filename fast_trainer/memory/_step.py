@@ -1,4 +1,4 @@
-"""Watches a real step's operators and saved tensors, and tells the ledger of them."""
+"""Watches a real step's operators and saved tensors, and reports them to the ledger."""
 
 import contextlib
 import os
@@ -31,11 +31,13 @@ from fast_trainer.memory._trace import Operator
 
 _IS_TRAINING = 5
 _RUNNING_STATISTICS = slice(3, 5)
-# Storages from outside that the program has dropped are looked for whenever this share of the limit has come in.
+# We look for outside storages that the program has dropped each time this share of the limit has been admitted.
 _ADMITTED_BETWEEN_SWEEPS = 1 / 64
 
 
 class _Operands(NamedTuple):
+    """These are the arguments of one operator call, with the numbers of the values that it reads and overwrites."""
+
     call: Call
     tensors: list[Tensor]
     is_plain_call: bool
@@ -46,24 +48,26 @@ class _Operands(NamedTuple):
 
 
 class Step(TorchDispatchMode):
+    """This dispatch mode sees every operator and saved tensor of one real step, and reports them to the ledger."""
+
     def __init__(self, ledger: Ledger, storages: Storages, guide: Guide, takes_times: bool) -> None:
-        """Without `takes_times`, an operator that the plan foresees gets its traced time."""
+        """Unless `takes_times` is set, an operator that the plan foresees gets its traced time."""
         super().__init__()
         self._ledger, self._storages, self._guide, self._takes_times = ledger, storages, guide, takes_times
         self._thread: int | None = threading.get_ident()
         self._admitted = 0
         _steps.add(self)
-        # Tickets are dropped at any moment, also while the ledger is at work.
+        # Tickets can be dropped at any moment, even while the ledger is at work, so they are queued here.
         self._dropped: list[int] = []
         self._unread: set[int] = set()
         self._products: dict[int, int] = {}
-        """The size of each one's input."""
+        """This maps the result of each product operator to the bytes of its input."""
         self._left: dict[int, UntypedStorage] | None = None
-        """After the step: the storages of the tickets that remain."""
+        """Once the step has ended, this holds the storages of the remaining tickets. Until then it is None."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Spares each operator a wrapper."""
+        """Keeps torch from wrapping each operator's dispatch in a guard against compilation."""
         return False
 
     @contextlib.contextmanager
@@ -95,7 +99,8 @@ class Step(TorchDispatchMode):
         written = [
             t for at, name in facts.written for t in tensors_in(args[at] if at < len(args) else kwargs.get(name))
         ]
-        # They are the last tensors, and no result depends on their content. A replay gets blanks of their type.
+        # Batch norm's running statistics are its last tensors, and no result depends on their content. A replay gets
+        # blank tensors of their type.
         statistics = tensors_in(args[_RUNNING_STATISTICS]) if facts.is_batch_norm and args[_IS_TRAINING] else []
         call, tensors = Call.of(function, args, kwargs)
         numbers = [self._number(tensor) for tensor in tensors if is_plain(tensor)]
@@ -162,7 +167,10 @@ class Step(TorchDispatchMode):
     def _forecast(
         self, facts: Facts, call: Call, tensors: list[Tensor], twin: Operator | None, is_plain_call: bool
     ) -> int:
-        """Working out sizes is slow, so a generous guess serves where there is room for it."""
+        """Estimates the bytes that an operator will allocate.
+
+        Exact sizes are slow, so it guesses while there is room.
+        """
         if not facts.allocates:
             return 0
         ledger, guess = self._ledger, 0 if twin is None else int(twin.new_bytes * self._guide.scale)
@@ -188,7 +196,7 @@ class Step(TorchDispatchMode):
         return max(0, size - sum(self._ledger.values[number].size for number in overwritten))
 
     def _new_storages(self, results: list[Tensor]) -> dict[int, UntypedStorage]:
-        """By position among the results."""
+        """Returns the storages that the operator has allocated, keyed by their position among the results."""
         fresh: dict[int, UntypedStorage] = {}
         for position, result in enumerate(results):
             storage = result.untyped_storage()
@@ -199,6 +207,7 @@ class Step(TorchDispatchMode):
         return fresh
 
     def _number(self, tensor: Tensor) -> int:
+        """Returns the number of a tensor's value. An unknown storage is admitted as coming from outside the step."""
         storage = tensor.untyped_storage()
         number = self._storages.numbers.get(storage._cdata)
         if number is None:
@@ -211,12 +220,13 @@ class Step(TorchDispatchMode):
             self._storages.hand_out(number, storage, is_outside=True)
         elif number in self._unread:
             self._unread.remove(number)
-            # `.numpy()` fixes a storage's size, and the array may have been written.
+            # `.numpy()` makes a storage unresizable, and the array may have been written without our seeing it.
             if not storage.resizable():
                 self._ledger.distrust(number)
         return number
 
     def _catch_up(self) -> None:
+        """Tells the ledger which tickets and values the program has dropped since the last call."""
         while self._dropped:
             self._ledger.drop(self._dropped.pop())
         for number in self._storages.abandoned():
@@ -267,7 +277,7 @@ _steps: "weakref.WeakSet[Step]" = weakref.WeakSet()
 
 
 def _stop_watching() -> None:
-    """A forked process, such as a loader's worker, inherits the mode and the scratch file."""
+    """Stops the watching in a forked process, such as a loader's worker, which inherits the mode and the swap file."""
     for step in _steps:
         step._thread = None
 
@@ -276,7 +286,10 @@ os.register_at_fork(after_in_child=_stop_watching)
 
 
 def _is_whole(tensor: Tensor) -> bool:
-    """For a tensor that is written, whose elements therefore do not overlap."""
+    """Whether a tensor covers its whole storage.
+
+    It assumes no overlapping elements, as in any tensor that is written.
+    """
     is_as_large = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
     return is_as_large and 0 not in tensor.stride()
 

@@ -14,7 +14,10 @@ from fast_trainer.memory._values import Node, Value
 
 
 def _read_use_count(address: int) -> int:
-    """For torch's older CPU builds. The count follows the object's table of virtual functions."""
+    """Reads a storage's reference count, which older CPU builds of torch do not expose.
+
+    It follows the vtable pointer.
+    """
     return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
 
 
@@ -30,7 +33,7 @@ _UNSHARED = _count_when_unshared()
 
 
 def _check_sizes(node: Node, values: list[Value], storages: Iterable[UntypedStorage]) -> None:
-    """torch would enlarge a storage that is too small for a layout, and go on with whatever is there."""
+    """Raises if a storage is smaller than its value. torch would enlarge it and go on with whatever is there."""
     if any(storage.nbytes() < value.size for value, storage in zip(values, storages, strict=True)):
         raise TrainingError(
             f"The operator {node.operator.name} cannot be recomputed, because a storage was shrunk or a setting of "
@@ -39,7 +42,10 @@ def _check_sizes(node: Node, values: list[Value], storages: Iterable[UntypedStor
 
 
 class Storages:
-    """A storage is never emptied, only let go of. So a tensor that the program still holds stays whole."""
+    """This holds the real storages of a step's values, and implements `Effects` on them.
+
+    Eviction drops only our reference and never empties a storage, so the user's tensors stay valid.
+    """
 
     def __init__(self, swap: SwapSpace, residency: Residency) -> None:
         self._swap, self._residency = swap, residency
@@ -47,7 +53,7 @@ class Storages:
         self.numbers: dict[int, int] = {}
         """The value in each storage that the program may hold, by the storage's address."""
         self.recipes: dict[int, tuple[Recipe, list[torch.device]]] = {}
-        """By operator, with the device of each value that it overwrites."""
+        """This maps an operator's index to its recipe and to the device of each value that it overwrites."""
         self._live: dict[int, int] = {}
 
     def hand_out(self, number: int, storage: UntypedStorage, is_outside: bool) -> None:
@@ -56,13 +62,13 @@ class Storages:
             self._live[storage._cdata] = number
 
     def abandoned(self) -> Iterator[int]:
-        """The values that the program has let go of since the last call."""
+        """Yields the values that the program has dropped since the last call."""
         for address in [address for address in self._live if _use_count(address) <= _UNSHARED]:
             del self.numbers[address]
             yield self._live.pop(address)
 
     def release_outside(self, may_go: Callable[[int], bool]) -> None:
-        """Offers the values from outside that the program has let go of."""
+        """Drops each outside value that the program no longer holds, if `may_go` agrees."""
         for address, number in list(self.numbers.items()):
             if address not in self._live and _use_count(address) <= _UNSHARED and may_go(number):
                 del self.numbers[address], self.held[number]

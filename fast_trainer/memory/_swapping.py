@@ -26,6 +26,8 @@ def _as_bytes(storage: UntypedStorage) -> Tensor:
 
 
 class _Copy(NamedTuple):
+    """This records where a swapped storage is kept."""
+
     size: int
     device: torch.device
     place: Any
@@ -33,7 +35,7 @@ class _Copy(NamedTuple):
 
 
 class SwapSpace:
-    """For one step. The file has no name, so it cannot outlive the process."""
+    """A swap space keeps one step's swapped storages. Its file has no name, so it cannot outlive the process."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -84,6 +86,7 @@ class SwapSpace:
         self._moving.clear()
 
     def _copy_beside(self, target: Tensor, source: Tensor, device: torch.device) -> Any:
+        """Copies on a side stream, and returns the event that marks the copy's end."""
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)
         stream = self._streams[device]
@@ -110,7 +113,7 @@ class SwapSpace:
 
 
 def measure_swap_rate(folder: Path | None, device: torch.device) -> float:
-    """Bytes a second, in the mean of both ways."""
+    """Measures the bytes a second that swapping moves, averaged over both directions."""
     space, storage = SwapSpace(folder), torch.zeros(_PROBE_BYTES, dtype=torch.uint8, device=device).untyped_storage()
     rounds = []
     try:

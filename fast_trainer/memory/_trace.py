@@ -1,4 +1,4 @@
-"""What a step does, whatever was evicted meanwhile.
+"""The record of what a step does, which is the same whatever was evicted meanwhile.
 
 A value is the content of one storage between two writes. Values are numbered as they appear, and so are tickets,
 of which autograd holds one for each tensor that it saves.
@@ -11,11 +11,13 @@ from typing import Literal, NamedTuple
 
 
 class Operator(NamedTuple):
+    """This records one call of an operator: the values that it reads, overwrites and makes, and what it costs."""
+
     name: str
     reads: tuple[int, ...]
     overwritten: tuple[int, ...]
     sizes: tuple[int, ...]
-    """Of the values it makes: one in place of each overwritten value, then those in new storages."""
+    """The sizes of the values that it makes: one in place of each overwritten value, then those in new storages."""
     scratch: int
     """Bytes that it holds only while it runs."""
     seconds: float
@@ -31,7 +33,7 @@ class Operator(NamedTuple):
 
 
 class Access(NamedTuple):
-    """The name of a method of the ledger, and its argument."""
+    """An access is any event other than an operator. It names a method of the ledger and that method's argument."""
 
     kind: Literal["admit", "save", "use", "drop", "let_go", "distrust", "retire"]
     argument: int
@@ -39,9 +41,11 @@ class Access(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
+    """A trace is the sequence of one step's events, which a simulation can play again."""
+
     events: tuple[Operator | Access, ...]
     swap_rate: float | None
-    """Bytes a second, each way; None forbids swapping."""
+    """The bytes a second that swapping moves in each direction. None forbids swapping."""
 
     @cached_property
     def operators(self) -> list[Operator]:
@@ -49,5 +53,5 @@ class Trace:
 
     @cached_property
     def allocated(self) -> list[int]:
-        """The bytes allocated up to and with each operator."""
+        """The total bytes allocated up to and including each operator."""
         return list(accumulate(operator.new_bytes for operator in self.operators))

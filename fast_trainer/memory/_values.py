@@ -8,12 +8,17 @@ from fast_trainer.memory._trace import Operator
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """A value is the content of one storage between two writes.
+
+    It is resident if it is in memory, stored if it has a copy in the swap space, and absent if neither holds.
+    """
+
     number: int
     size: int
     is_outside: bool = False
-    """Its storage is older than the step, and costs nothing."""
+    """The storage is older than the step, so it does not count against the limit."""
     producer: "Node | None" = None
-    """Set only while everything that the producer read can be had again."""
+    """The call that can recompute the value. It is set only while all of that call's inputs are still obtainable."""
     readers: list["Node"] = field(default_factory=list)
     tickets: list[int] = field(default_factory=list)
     is_live: bool = True
@@ -33,7 +38,7 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A call of an operator that can be replayed."""
+    """A node is one call of an operator that can be replayed."""
 
     index: int
     operator: Operator
@@ -43,7 +48,7 @@ class Node:
 
 
 def chain_to(values: list[Value], stops_at_saved: bool = False) -> set[Node]:
-    """The calls that make these values from those that are resident or stored."""
+    """Returns the calls that recompute these values from those that are resident or stored."""
     nodes: set[Node] = set()
     pending = list(values)
     while pending:
@@ -55,7 +60,10 @@ def chain_to(values: list[Value], stops_at_saved: bool = False) -> set[Node]:
 
 
 def fullest_point(chain: list[Node]) -> tuple[int, list[Value]]:
-    """The most bytes that a replay must hold beside the live values, and the resident sources that it reads later."""
+    """Finds the point at which replaying a chain needs the most memory.
+
+    It returns the bytes held there beside the live values, and the resident sources that are read only later.
+    """
     last_reads = {read: at for at, node in enumerate(chain) for read in node.reads if not read.is_live}
     held = sum(value.size for value in last_reads if value.is_resident)
     most = fullest = 0
@@ -71,7 +79,7 @@ def fullest_point(chain: list[Node]) -> tuple[int, list[Value]]:
 
 
 def dependants(value: Value, newest: float = float("inf")) -> Iterator[Value]:
-    """The values, up to the number `newest`, whose chains start from this one."""
+    """Yields the values, up to the number `newest`, whose replay chains start from this one."""
     seen: set[Node] = set()
     pending = [value]
     while pending:
@@ -86,6 +94,6 @@ def dependants(value: Value, newest: float = float("inf")) -> Iterator[Value]:
 
 
 def lose(value: Value) -> None:
-    """Notes that an absent value cannot be had again, and so neither can be what was made from it."""
+    """Notes that an absent value cannot be recovered, so the values that were made from it cannot be recomputed."""
     for orphan in list(dependants(value)):
         orphan.producer = None

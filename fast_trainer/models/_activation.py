@@ -11,6 +11,8 @@ from fast_trainer.models._workspace import matrix, new_matrix, runs_natively
 
 
 class Activation(NamedTuple):
+    """An activation applies an optional bias, ReLU and dropout, in one C++ pass where it can."""
+
     relu: bool = False
     dropout: float = 0.0
 
@@ -20,11 +22,12 @@ class Activation(NamedTuple):
         return _activate(x, bias, self.relu, self.dropout, self.new_key())
 
     def plain(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Computes the same in plain torch, for any device and type."""
         x = x if bias is None else x + bias
         return F.dropout(x.relu() if self.relu else x, self.dropout)
 
     def new_key(self) -> int:
-        """From torch's generator, so that its seed decides what is dropped."""
+        """Draws a dropout key from torch's generator, so that torch's seed decides what is dropped."""
         return int(torch.randint(2**62, (), device="cpu")) if self.dropout else 0
 
 
@@ -44,7 +47,7 @@ def _activate(x: Tensor, bias: Tensor | None, relu: bool, dropout: float, key: i
 
 @torch.library.custom_op("fast_trainer::gate", mutates_args=(), device_types="cpu")
 def gate(gradient: Tensor, result: Tensor, dropout: float) -> Tensor:
-    """The gradient through ReLU and dropout, which passes where their result is not 0."""
+    """Returns the gradient through ReLU and dropout, which passes where their result is not 0."""
     out = new_matrix(*result.shape)
     _native.gate(matrix(gradient), matrix(result), 1 / (1 - dropout), out.numpy(), torch.get_num_threads())
     return out

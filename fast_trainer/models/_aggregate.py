@@ -9,12 +9,14 @@ from torch import Tensor
 from fast_trainer import _native
 from fast_trainer.models._workspace import matrix, new_matrix, runs_natively
 
-# Older releases fail in `embedding_bag` where only the weights need a gradient.
+# Older releases of torch fail in `embedding_bag` if only the weights need a gradient.
 _BAGS_NEED_LEARNED_ROWS = torch.__version__ < "2.7"
 
 
 class Aggregation(NamedTuple):
-    """out[d, h] = scale[d] * (sum of edge_weights[e, h] * x[indices[e]] over d's edges) + own_weights[d, h] * x[d]
+    """An aggregation is a weighted sum of source rows for each destination d and head h.
+
+    out[d, h] = scale[d] * (sum of edge_weights[e, h] * x[indices[e]] over d's edges) + own_weights[d, h] * x[d]
 
     A row of the output holds its heads side by side.
     """
@@ -23,17 +25,21 @@ class Aggregation(NamedTuple):
     indices: Tensor
     edge_weights: Tensor | None = None
     scale: Tensor | None = None
-    """[destinations, 1]. It gets no gradient."""
+    """The scale has shape [destinations, 1], and gets no gradient."""
     own_weights: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._apply(x, False)[0]
 
     def with_destinations(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Also gives x's first rows, without the second gradient of all of x that a slice would cost."""
+        """Returns the sums and the destinations' rows of x.
+
+        Slicing x instead would cost a second gradient of all of x.
+        """
         return self._apply(x, True)
 
     def plain(self, x: Tensor) -> Tensor:
+        """Computes the same in plain torch, for any device and type."""
         if _BAGS_NEED_LEARNED_ROWS and self.edge_weights is not None and self.edge_weights.requires_grad:
             x = x if x.requires_grad else x.detach().requires_grad_()
         columns = [None] if self.edge_weights is None else self.edge_weights.to(x.dtype).T.contiguous()

@@ -14,7 +14,7 @@ Declaration = Mapping[str, Stream] | Sequence[str] | str
 
 
 class Component(nn.Module):
-    """A module, with the streams that it takes as arguments and those that it returns.
+    """A component wraps a module, and names the streams that it takes as arguments and those that it returns.
 
     Args:
         reads, adds: Streams by name, or just names; by default the module's attributes of these names.
@@ -55,7 +55,7 @@ class Component(nn.Module):
         self._start = {name: t.clone() for name, t in module.state_dict().items()} if frozen or load else None
 
     def forward(self, *values: Any) -> Sequence[Any]:
-        """A value for each stream that it adds."""
+        """Calls the module, and returns a value for each stream that the component adds."""
         result, names = self.module(*values), self._own_adds
         if isinstance(result, Mapping) and all(name in result for name in names):
             return [result[name] for name in names]
@@ -102,6 +102,6 @@ def _earlier_weights(run: Path, name: str | None) -> dict[str, Tensor]:
 
 
 def as_declared(value: Any) -> Any:
-    """Autocast may narrow any float."""
+    """Returns a value to check against its declaration. A float that autocast has narrowed fits any declared type."""
     is_narrowed = isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
     return Stream(value.shape) if is_narrowed and torch.is_autocast_enabled(value.device.type) else value

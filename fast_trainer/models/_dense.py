@@ -23,7 +23,10 @@ def dense(
     activation: Activation = IDENTITY,
     heads: int = 1,
 ) -> Tensor:
-    """activation([inputs] @ weight.T + bias). With heads, each slice of the inputs gives one of the output."""
+    """Computes activation(concatenated inputs @ weight.T + bias).
+
+    With several heads, each slice of the inputs' columns gives one slice of the output's.
+    """
     if inputs[0].ndim != 2 or not runs_natively(*inputs, weight, bias) or torch.is_autocast_enabled("cpu"):
         return activation(plain_dense(inputs, weight, bias, heads))
     if not activation.relu or activation.dropout == 1:
@@ -66,7 +69,7 @@ def _dense(
 
 @torch.library.custom_op("fast_trainer::dense_weight_gradient", mutates_args=(), device_types="cpu")
 def _weight_gradient(inputs: _Tensors, gradient: Tensor, result: Tensor | None, heads: int, dropout: float) -> Tensor:
-    """Its last column is the bias's."""
+    """Returns the weight's gradient, with the bias's gradient as an extra last column."""
     out, threads = new_matrix(*_weight_gradient_shape(inputs, gradient, heads)), torch.get_num_threads()
     gradients, results = _by_head(matrix(gradient), heads), _by_head(matrix(result), heads)
     outs = np.vsplit(out.numpy(), heads)

@@ -15,7 +15,7 @@ from fast_trainer.sampling._block import Block
 
 
 class LayeredModel(nn.Module):
-    """A model that is exactly its two hooks, `layer` and `head`."""
+    """This is the base class of the built-in models, whose forward pass consists of the hooks `layer` and `head`."""
 
     first_hop: str | None = None
     """How the first layer reduces its neighbours' raw features, if the loader may do that for it."""
@@ -37,11 +37,11 @@ class LayeredModel(nn.Module):
         return Activation(relu, self._dropout.p if self._dropout.training else 0.0)
 
     def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
-        """Layer i's output for the block's destinations."""
+        """Returns layer i's output for the block's destinations."""
         raise NotImplementedError
 
     def head(self, outputs: Sequence[Tensor]) -> Tensor:
-        """The result for some nodes, from every layer's output for them."""
+        """Returns the model's result for some nodes, given every layer's output for them."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, blocks: Sequence[Block]) -> Tensor:
@@ -55,7 +55,7 @@ class LayeredModel(nn.Module):
 
 
 class _PlainStack(LayeredModel):
-    """Convolutions with ReLU and dropout between them; the last one gives the result."""
+    """This model stacks convolutions with ReLU and dropout between them. The last one gives the result."""
 
     def _conv(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
         raise NotImplementedError
@@ -72,6 +72,8 @@ class _PlainStack(LayeredModel):
 
 
 class Sage(_PlainStack):
+    """This is GraphSAGE with mean aggregation."""
+
     first_hop = "mean"
 
     def _conv(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
@@ -79,6 +81,8 @@ class Sage(_PlainStack):
 
 
 class Gcn(_PlainStack):
+    """This is a graph convolutional network (GCN)."""
+
     first_hop = "gcn"
 
     def _conv(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
@@ -86,7 +90,10 @@ class Gcn(_PlainStack):
 
 
 class Gat(_PlainStack):
-    """Hidden layers have four heads, or as many as divide their width."""
+    """This is a graph attention network (GAT).
+
+    Hidden layers have four heads, or two or one if the width requires it.
+    """
 
     def _conv(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
         return GatLayer(in_channels, out_channels, heads=1 if is_last else math.gcd(out_channels, 4))
@@ -102,6 +109,8 @@ def _mlp(in_channels: int, hidden_channels: int, out_channels: int) -> nn.Sequen
 
 
 class Gin(LayeredModel):
+    """This is a graph isomorphism network (GIN), with a linear output layer."""
+
     first_hop = "sum"
 
     def _build(self, widths: list[int], out_channels: int) -> None:
@@ -116,7 +125,7 @@ class Gin(LayeredModel):
 
 
 class JkNet(LayeredModel):
-    """GraphSAGE with a linear map of all layers' outputs (jumping knowledge, by concatenation)."""
+    """This is GraphSAGE with a linear map of all layers' outputs (jumping knowledge, by concatenation)."""
 
     first_hop = "mean"
 
@@ -132,7 +141,7 @@ class JkNet(LayeredModel):
 
 
 class SageResInception(LayeredModel):
-    """GraphSAGE with batch norm, residuals and an MLP over all layers' outputs."""
+    """This is GraphSAGE with batch norm, residuals and an MLP over all layers' outputs."""
 
     first_hop = "mean"
 
@@ -143,7 +152,7 @@ class SageResInception(LayeredModel):
 
     def layer(self, i: int, x: Tensor, block: Block) -> Tensor:
         update = self._with_dropout(relu=False)(F.leaky_relu_(self.norms[i](self.convs[i](x, block))))
-        # A shortcut from the raw features would let few labels be memorised without the graph.
+        # The first layer has no shortcut, which would let the model memorise a few labels from the raw features alone.
         return update if i == 0 else update + x[: block.num_dst]
 
     def head(self, outputs: Sequence[Tensor]) -> Tensor:
@@ -151,7 +160,10 @@ class SageResInception(LayeredModel):
 
 
 class Glass(LayeredModel):
-    """For subgraphs, after GLASS (Wang and Zhang, 2022): sums, so that it can count marked neighbours."""
+    """This model for subgraphs follows GLASS (Wang and Zhang, 2022).
+
+    It sums, so that it can count marked neighbours.
+    """
 
     def _build(self, widths: list[int], out_channels: int) -> None:
         self.convs.extend(SumLayer(*pair) for pair in pairwise(widths))

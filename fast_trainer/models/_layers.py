@@ -14,12 +14,12 @@ from fast_trainer.sampling._block import Block
 
 
 def sampling_scale(block: Block, dtype: torch.dtype) -> Tensor:
-    """[destinations, 1]: how many of its edges each drawn edge stands for."""
+    """Returns how many of a destination's edges each drawn edge stands for, with shape [destinations, 1]."""
     return (block.dst_degree.to(dtype) / block.indptr.diff().clamp(min=1)).unsqueeze(1)
 
 
 def neighbour_sum(x: Tensor, block: Block) -> Tensor:
-    """An unbiased estimate of the sum over all in-neighbours."""
+    """Returns an unbiased estimate of the sum over all in-neighbours."""
     return Aggregation(block.indptr, block.indices, scale=sampling_scale(block, _weight_type(x)))(x)
 
 
@@ -33,7 +33,7 @@ def _per_edge(of_destinations: Tensor, block: Block) -> Tensor:
 
 
 def _is_loop(block: Block) -> Tensor:
-    """By node id, since a repeated seed has two positions."""
+    """Marks the edges that are self-loops. It compares node ids, since a repeated seed has two positions."""
     return block.src_id.index_select(0, block.indices) == _per_edge(block.src_id, block)
 
 
@@ -46,12 +46,14 @@ def _sum_with_own(x: Tensor, block: Block, edge_weights: Tensor | None, scale: T
 
 
 class Linear(nn.Linear):
+    """This is torch's Linear, computed by our `dense` operator."""
+
     def forward(self, input: Tensor) -> Tensor:
         return dense([input], self.weight, self.bias)
 
 
 class BatchNorm(Synchronisable, nn.BatchNorm1d):
-    """Uses its running statistics for a batch of one row, where torch's would raise."""
+    """This batch norm uses its running statistics for a batch of one row, where torch's would raise."""
 
     def forward(self, input: Tensor) -> Tensor:
         if len(input) > 1 or self._is_shared:
@@ -60,12 +62,14 @@ class BatchNorm(Synchronisable, nn.BatchNorm1d):
 
 
 class _GlorotLinear(nn.Linear):
+    """This linear layer starts from Glorot weights, as those of PyG's GCNConv and GATConv do."""
+
     def reset_parameters(self) -> None:
         nn.init.xavier_uniform_(self.weight)
 
 
 class SageLayer(nn.Module):
-    """PyG's SAGEConv."""
+    """This layer equals PyG's SAGEConv."""
 
     def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
         super().__init__()
@@ -82,7 +86,7 @@ class SageLayer(nn.Module):
 
 
 class GcnLayer(nn.Module):
-    """PyG's GCNConv, with the whole graph's degrees and its edge weights, if any."""
+    """This layer equals PyG's GCNConv, with the whole graph's degrees and its edge weights, if any."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
@@ -107,7 +111,7 @@ class GcnLayer(nn.Module):
 
 
 class GinLayer(nn.Module):
-    """PyG's GINConv with eps = 0."""
+    """This layer equals PyG's GINConv with eps = 0."""
 
     def __init__(self, mlp: nn.Module) -> None:
         super().__init__()
@@ -119,7 +123,7 @@ class GinLayer(nn.Module):
 
 
 class SumLayer(nn.Module):
-    """PyG's GraphConv with batch norm on its inputs, so that a rare count weighs as much as a large one."""
+    """This is PyG's GraphConv with batch norm on its inputs, so that a rare count weighs as much as a large one."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
@@ -131,7 +135,7 @@ class SumLayer(nn.Module):
 
 
 class GatLayer(nn.Module):
-    """PyG's GATConv. Both sums of the softmax are scaled up to the whole neighbourhood."""
+    """This layer equals PyG's GATConv. Both sums of the softmax are scaled up to the whole neighbourhood."""
 
     def __init__(self, in_channels: int, out_channels: int, heads: int) -> None:
         """`out_channels` is the width of all heads together."""
@@ -160,7 +164,7 @@ class GatLayer(nn.Module):
 
     @staticmethod
     def _attention(as_source: Tensor, as_destination: Tensor, block: Block) -> tuple[Tensor, Tensor]:
-        """A softmax over each destination's edges and itself: [edges, heads] and [destinations, heads]."""
+        """Returns the softmax over each destination's edges and itself, as [edges, heads] and [destinations, heads]."""
         destinations = block._destinations
         own = F.leaky_relu(as_source[: block.num_dst] + as_destination, 0.2)
         edges = F.leaky_relu(as_source.index_select(0, block.indices) + _per_edge(as_destination, block), 0.2)

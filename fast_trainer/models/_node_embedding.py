@@ -7,7 +7,10 @@ from fast_trainer.models._streams import NODES, Stream
 
 
 class NodeEmbedding(nn.Module):
-    """A learned row for each node, in the order from before any partitioning, so that it fits every partition."""
+    """This component looks up a learned row for each node.
+
+    The rows are in the node order from before any partitioning, so the weights fit every partition.
+    """
 
     _original_index: Tensor
 

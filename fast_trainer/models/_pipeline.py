@@ -10,7 +10,10 @@ from fast_trainer.models._streams import Stream, fits, stream_of, streams_of
 
 
 class Pipeline(nn.Module):
-    """Components by name. Each runs once the streams that it reads are there, and adds its own to the batch."""
+    """A pipeline is a module made of named components.
+
+    Each component runs once the streams that it reads are there, and adds its own streams to the batch.
+    """
 
     def __init__(self, components: Mapping[str, nn.Module]) -> None:
         super().__init__()
@@ -92,7 +95,10 @@ def _run(components: list[tuple[str, Any]], streams: Batch) -> None:
 
 
 def in_order(streams: Mapping[str, tuple[Iterable[str], Iterable[str]]]) -> list[str]:
-    """Each name after those that add what it reads, and otherwise as given. Leaves out what waits for a circle."""
+    """Orders components so that each comes after those that add what it reads, and otherwise as given.
+
+    `streams` maps each name to its reads and adds. Components that wait on a cycle are left out.
+    """
     waiting, order = dict(streams), list[str]()
     while True:
         coming = [(owner, name) for owner, (_, adds) in waiting.items() for name in adds]
@@ -110,6 +116,7 @@ def is_loss(name: str) -> bool:
 
 
 def _as_share(batch: Mapping[str, Any]) -> Batch:
+    """Rebuilds a DataParallel replica's share of a batch, with the share's own `batch_size`."""
     if "blocks" in batch:
         raise InputError("DataParallel cannot cut a sampled graph; use DistributedDataParallel.")
     share = Batch(**{name: value for name, value in batch.items() if name != "batch_size"})

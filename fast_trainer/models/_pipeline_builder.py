@@ -24,12 +24,16 @@ _MODEL_DEFAULTS = (["x", "blocks"], [OUTPUTS])
 
 
 class _Concat(nn.Module):
+    """This is the built-in `concat` component, which joins its inputs' columns."""
+
     def forward(self, *values: Tensor) -> Tensor:
         return torch.cat(values, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineBuilder:
+    """A builder makes a pipeline from its description in a config file, with the sizes of one run."""
+
     dataset: Dataset
     in_channels: int
     hidden: int
@@ -37,7 +41,7 @@ class PipelineBuilder:
     num_layers: int
     dropout: float | None
     loads: bool
-    """Off where the weights will come from a run of this very pipeline."""
+    """Whether `load` and `frozen` apply. They do not when the weights will come from a run of this same pipeline."""
 
     def build(self, spec: Mapping[str, Mapping[str, Any]]) -> Pipeline:
         ready = {owner: self._of_module(owner, entry) for owner, entry in spec.items() if "module" in entry}
@@ -100,7 +104,7 @@ class PipelineBuilder:
 
 
 def _names(owner: str, entry: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """The streams that a built-in type reads and adds."""
+    """Returns the names of the streams that a built-in type reads, and of those that it adds."""
     defaults, rename = _DEFAULTS.get(entry["type"], _MODEL_DEFAULTS), entry.get("rename", {})
     reads, adds = list(entry.get("reads", defaults[0])), list(entry.get("adds", defaults[1]))
     if defaults is _MODEL_DEFAULTS and len(reads) == 1:

@@ -1,4 +1,4 @@
-"""A pipeline as a config file writes it. Imports no torch."""
+"""Checks a pipeline's description in a config file. This module imports no torch."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ from fast_trainer.core._options import boolean, text, whole
 from fast_trainer.core._registry import absolute_name
 
 PIPELINE = "pipeline"
-"""The model's name in a run that trains one."""
+"""A run that trains a pipeline records this as its model's name."""
 
 
 def _streams(name: str, value: Any) -> Any:

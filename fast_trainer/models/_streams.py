@@ -13,7 +13,10 @@ NODES, SEEDS = "nodes", "seeds"
 
 @dataclass(frozen=True)
 class Stream:
-    """None leaves the shape, an axis or the type open. A named axis has any size, and fits only its own name."""
+    """A stream declares the shape and type of one named value in a batch.
+
+    None leaves the shape, an axis or the type open. A named axis fits any size, but no other name.
+    """
 
     shape: Sequence[int | str | None] | None = None
     dtype: torch.dtype | type | None = None

@@ -12,7 +12,7 @@ _LEAST_RECYCLED_BYTES = 128 << 10
 
 
 def new_matrix(rows: int, columns: int) -> Tensor:
-    """Fresh pages would cost more than the arithmetic that fills them."""
+    """Returns an uninitialised float32 matrix. Large ones come from the pool, since fresh pages are slow to fill."""
     if 4 * rows * columns < _LEAST_RECYCLED_BYTES:
         return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
     return torch.from_numpy(WORKSPACE.acquire(4 * rows * columns).bytes().view(np.float32).reshape(rows, columns))
@@ -23,6 +23,7 @@ def matrix(tensor: Tensor) -> np.ndarray: ...
 @overload
 def matrix(tensor: None) -> None: ...
 def matrix(tensor: Tensor | None) -> np.ndarray | None:
+    """Returns a NumPy view for the C++ core, copying the tensor only if its rows are not contiguous."""
     if tensor is None:
         return None
     return (tensor if tensor.stride(1) == 1 else tensor.contiguous()).detach().numpy()

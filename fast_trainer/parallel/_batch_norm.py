@@ -13,6 +13,8 @@ from fast_trainer.parallel._transfer import nothing, tied
 
 
 class SplitBatchNorm(SplitLayer):
+    """This batch norm works on a tensor split over a grid, with the statistics of the whole tensor."""
+
     weight: Tensor | None
     bias: Tensor | None
     running_mean: Tensor | None

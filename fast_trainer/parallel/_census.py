@@ -1,4 +1,4 @@
-"""Before data moves, the ranks concerned learn each other's shapes, and so find the same faults."""
+"""Before data moves, the ranks concerned exchange their tiles' shapes, so that all of them find the same faults."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, t
 
 @dataclass(frozen=True)
 class Census:
-    """Of the tiles on a grid."""
+    """A census holds every rank's tile shape and dtype, exchanged before a transfer."""
 
     grid: Grid
     shapes: dict[int, tuple[int, ...]]
@@ -24,7 +24,7 @@ class Census:
     requires_grad: bool
 
     def tiling(self) -> tuple[tuple[int, ...], dict[int, Box]]:
-        """The whole tensor's shape, and each rank's part of it."""
+        """Returns the whole tensor's shape, and each rank's box in it."""
         grid, lengths = self.grid, [dict[int, int]() for _ in self.grid.shape]
         for rank, index in grid._indices().items():
             shape = self.shapes[rank]
@@ -41,7 +41,10 @@ class Census:
 
 
 def take_census(x: Tensor, grid: Grid, *listeners: Grid) -> Census | None:
-    """None on a rank that is in none of the grids, which need not take part."""
+    """Tells the ranks of `grid` and of `listeners` about the tiles on `grid`.
+
+    It returns None on a rank that is in none of the grids; such a rank need not take part.
+    """
     check_open(grid, *listeners)
     job, concerned = grid._job, {rank for each in (grid, *listeners) for rank in each.ranks}
     if job.rank not in concerned:

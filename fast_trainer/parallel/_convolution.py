@@ -1,4 +1,4 @@
-"""Each rank computes its own tile of the output, from the inputs that this reads."""
+"""Convolution of a tensor that is split over ranks."""
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -17,6 +17,8 @@ from fast_trainer.parallel._window import Window, inputs_of, windows_of
 
 
 class SplitConvolution(SplitLayer):
+    """In this convolution, each rank computes its own tile of the output, after fetching the inputs that it reads."""
+
     weight: Tensor
     bias: Tensor | None
 
@@ -62,12 +64,13 @@ class SplitConvolution(SplitLayer):
         return shape[0], self._out_channels, *lengths
 
     def _reads(self, tile: Box) -> Box:
+        """Returns the box of the input that an output tile reads."""
         outputs, inputs = self._out_channels // self._groups, self._in_channels // self._groups
         channels = range(tile[1].start // outputs * inputs, ((tile[1].stop - 1) // outputs + 1) * inputs)
         return tile[0], channels, *inputs_of(self._windows, tile)
 
     def _convolve(self, x: Tensor, channels: range, weight: Tensor, bias: Tensor | None, padding: Any) -> Tensor:
-        """A tile may start or end inside a group."""
+        """Computes the output `channels`, which may start or end inside a group of a grouped convolution."""
         apply = partial(
             getattr(F, f"conv{len(self._windows)}d"), stride=self._stride, padding=padding, dilation=self._dilation
         )
@@ -80,7 +83,7 @@ class SplitConvolution(SplitLayer):
         return torch.cat(list(map(apply, x.split(weight.shape[1], 1), weight.split(sizes), biases)), 1)
 
     def _leads(self, own: Box, tile: Box, route: Route) -> bool:
-        """Whether every output here reads some of the rank's own tile, so that the rest are thin patches."""
+        """Whether every output of the tile reads some of this rank's own input, so that halos add only thin patches."""
         pairs = zip(self._windows, own[2:], tile[2:], strict=True)
         has_own = any(peer == self._rank for peer, _ in route.receives)
         return has_own and all(
@@ -90,7 +93,10 @@ class SplitConvolution(SplitLayer):
     def _piecewise(
         self, x: Tensor, route: Route, requires_grad: bool, own: Box, tile: Box, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
-        """The convolution is linear, so each halo's share is added to the own tile's, which is never copied."""
+        """Convolves the rank's own input and each halo separately, and adds the results.
+
+        Convolution is linear, so this equals convolving the widened input, but the own input is never copied.
+        """
         origin, theirs = self._reads(tile), [place for peer, place in route.receives if peer != self._rank]
         x, *halos = _Halos.apply(x if requires_grad else x.detach(), anchor(requires_grad), route)
         out, _ = self._share(x, own, tile, weight, bias)
@@ -101,7 +107,7 @@ class SplitConvolution(SplitLayer):
         return _AddPatches.apply(out, [place for _, place in patches], *(patch for patch, _ in patches))
 
     def _share(self, x: Tensor, box: Box, tile: Box, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Any]:
-        """What x, which lies at `box` among zeros, adds to the tile; and where in the tile."""
+        """Returns what x adds to the output tile, and where in the tile. x lies at `box`, with zeros all around it."""
         fits = list(map(_fit, self._windows, box[2:], tile[2:]))
         out = self._convolve(x, tile[1], weight, bias, [padding for padding, _, _ in fits])
         crop = [part for _, part, _ in fits]
@@ -112,7 +118,7 @@ class SplitConvolution(SplitLayer):
 
 @lru_cache(4096)
 def _fit(window: Window, inputs: range, tile: range) -> tuple[int, slice, slice]:
-    """The padding for a convolution of `inputs`, which of its outputs are wanted, and their place in the tile."""
+    """Returns the padding for convolving `inputs`, the slice of the outputs to keep, and its place in the tile."""
     outputs = window.outputs_that_read(inputs, tile)
     reads = window.inputs(outputs)
     before = inputs.start - reads.start
@@ -123,7 +129,7 @@ def _fit(window: Window, inputs: range, tile: range) -> tuple[int, slice, slice]
 
 
 class _Halos(torch.autograd.Function):
-    """Gives x itself, and the blocks from other ranks."""
+    """This function returns x unchanged, followed by the halos that it receives from other ranks."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor, route: Route) -> tuple[Tensor, ...]:
@@ -138,14 +144,14 @@ class _Halos(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, of_x: Tensor, *of_halos: Tensor) -> tuple[Tensor | None, ...]:
         adjoint = ctx.route.reversed(of_x.shape)
-        # Only the convolution reads this output, so its gradient is ours to change.
+        # Only the convolution reads this output, so we may change its gradient in place.
         for (_, place), piece in zip(adjoint.receives, swap(adjoint, of_halos, of_x.device), strict=True):
             of_x[slices_of(place)] += piece
         return of_x, None, None
 
 
 class _AddPatches(torch.autograd.Function):
-    """torch's own in-place addition to a slice would copy the whole gradient."""
+    """This function adds patches to slices of a tensor in place. torch's own addition would copy the whole gradient."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, places: list[Any], *patches: Tensor) -> Tensor:

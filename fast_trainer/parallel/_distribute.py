@@ -1,4 +1,4 @@
-"""From torch's modules to split ones, and back."""
+"""Converts torch's modules to split layers, and gathers their weights again."""
 
 from torch import Tensor, nn
 
@@ -18,13 +18,16 @@ _POOLS = {getattr(nn, f"{kind}Pool{axes}d"): (axes, kind == "Max") for kind in (
 def distribute(
     module: nn.Module, grid: Grid, output_grid: Grid | None = None, weight_grid: Grid | None = None
 ) -> nn.Module:
-    """A layer that takes tiles on `grid` and gives them on `output_grid`, with rank 0's weights. All ranks call it."""
+    """Returns a split version of `module`, with rank 0's weights. All ranks must call it.
+
+    The layer takes tiles on `grid` and returns tiles on `output_grid`.
+    """
     output_grid, kind = output_grid or grid, type(module)
     check_open(grid, output_grid, weight_grid or grid)
     if weight_grid is not None and kind is not nn.Linear:
         raise InputError(f"Only Linear takes a weight_grid; {kind.__name__} keeps its weights with its outputs.")
     layer: SplitLayer
-    # By exact type: a subclass may compute something else.
+    # Only exact types match, since a subclass may compute something else.
     if type(module) is nn.Linear:
         layer = SplitLinear(module, grid, output_grid, weight_grid)
     elif kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
@@ -43,7 +46,7 @@ def distribute(
 
 
 def state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """What the same model of ordinary modules would give, on the host of every rank. All ranks call it."""
+    """Returns the state dict that the unsplit model would have, on the host of every rank. All ranks must call it."""
     whole = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     for path, layer in model.named_modules(remove_duplicate=False):
         for name, (shape, boxes) in layer._layouts.items() if isinstance(layer, SplitLayer) else ():

@@ -12,7 +12,7 @@ from fast_trainer.core._options import whole
 from fast_trainer.distributed._job import current_job
 
 Box = tuple[range, ...]
-"""A block of a whole tensor, as its indices along each axis."""
+"""A box is a rectangular part of a tensor, given as a range of indices along each axis."""
 
 
 def slices_of(box: Box) -> tuple[slice, ...]:
@@ -24,10 +24,11 @@ def shape_of(box: Box) -> tuple[int, ...]:
 
 
 class Grid:
-    """Ranks in row-major order, with `shape[a]` tiles along axis a. All ranks make the call.
+    """A grid lays ranks out over the tiles of a tensor, in row-major order, with `shape[a]` tiles along axis a.
 
-    `sizes[a]` gives the tiles' lengths along axis a, or their proportions for a tensor of another length.
-    Without it, they are even. A grid has no process group of its own, only buffers.
+    `sizes[a]` gives the tiles' lengths along axis a, or their proportions for a tensor of another length. Without it,
+    the tiles are even. All ranks must make the grid, including those outside it. A grid has no process group of its
+    own, only buffers.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Grid:
         self._sizes, self._is_closed, self._buffers = sizes, False, _native.Workspace()
         self._channel = self._job.shared_channel if self._job.size > 1 else None
         self._wait: Callable[[Callable[[], Any]], Any] = operator.call
-        """Gets each wait for other ranks, so that an owner can use the time."""
+        """Every wait for other ranks goes through this function, so that the grid's owner can use the idle time."""
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -58,11 +59,11 @@ class Grid:
 
     @property
     def index(self) -> tuple[int, ...] | None:
-        """This rank's tile, or None outside the grid."""
+        """The index of this rank's tile, or None outside the grid."""
         return self._indices().get(self._job.rank)
 
     def slices(self, shape: Sequence[int]) -> tuple[slice, ...] | None:
-        """This rank's part of a whole tensor of that shape, or None outside the grid."""
+        """Returns this rank's part of a whole tensor of that shape, or None outside the grid."""
         box = self._tiles(shape).get(self._job.rank)
         return None if box is None else slices_of(box)
 
@@ -99,7 +100,7 @@ class Grid:
         return dict(zip(self._ranks, product(*(book.ranges for book in books)), strict=True))
 
     def _first_along(self, axes: Collection[int]) -> "Grid":
-        """The ranks whose index is 0 along these axes."""
+        """Returns the grid of the ranks whose index is 0 along these axes."""
         ranks = [rank for rank, index in self._indices().items() if not any(index[axis] for axis in axes)]
         grid = self._rearranged(ranks, [1 if axis in axes else count for axis, count in enumerate(self._shape)])
         grid._sizes = [None if axis in axes else sizes for axis, sizes in enumerate(self._sizes)]

@@ -9,16 +9,22 @@ from fast_trainer.parallel._transfer import NOTHING, move, route_between
 
 
 class SplitLayer(nn.Module):
-    """Each element of a parameter lives on one rank, so any optimizer works without further communication."""
+    """This is the base class of layers that are split over a grid.
+
+    Each element of a parameter lives on one rank, so any optimizer works without further communication.
+    """
 
     def __init__(self, grid: Grid, output_grid: Grid) -> None:
         super().__init__()
         self._grid, self._output_grid, self._rank = grid, output_grid, grid._job.rank
         self._layouts: dict[str, tuple[tuple[int, ...], Mapping[int, Box]]] = {}
-        """For each parameter and buffer, its whole shape and who holds what."""
+        """For each parameter and buffer, this has its whole shape and the box that each rank holds."""
 
     def _keep(self, module: nn.Module, name: str, holders: Mapping[int, Box]) -> None:
-        """Takes rank 0's values. `holders` may leave out a tensor's last axes."""
+        """Registers this rank's part of a parameter or buffer of `module`, with rank 0's values.
+
+        The boxes in `holders` may leave out a tensor's last axes, which are then held whole.
+        """
         given = getattr(module, name)
         if given is None:
             setattr(self, name, None)
@@ -39,13 +45,13 @@ class SplitLayer(nn.Module):
 
 
 def channel_holders(grid: Grid, channels: int) -> dict[int, Box]:
-    """Of the ranks that share a tile of axis 1, the first holds its parameters."""
+    """Returns the channels whose parameters each rank holds. Of the ranks that share channels, the first holds them."""
     book, firsts = grid._book(1, channels), grid._first_along([0, *range(2, len(grid.shape))]).ranks
     return {rank: (own,) for rank, own in zip(firsts, book.ranges, strict=True)}
 
 
 def spread_over_channels(values: Tensor | None, grid: Grid, channels: int) -> Tensor | None:
-    """From `channel_holders` to every rank that has those channels."""
+    """Copies per-channel values from their `channel_holders` to every rank that has those channels."""
     holders = channel_holders(grid, channels)
     if values is None or (census := take_census(values, grid._rearranged(list(holders), [len(holders)]), grid)) is None:
         return values

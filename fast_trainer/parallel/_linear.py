@@ -9,7 +9,10 @@ from fast_trainer.parallel._transfer import move, nothing, route_between, tied
 
 
 class SplitLinear(SplitLayer):
-    """The weight stays where it is. Its tiles get the inputs that they read, and their products are summed."""
+    """This linear layer has its weight split over a grid.
+
+    The weight never moves. Each of its tiles receives the inputs that it reads, and the products are summed.
+    """
 
     weight: Tensor
     bias: Tensor | None

@@ -23,7 +23,7 @@ ELEMENTWISE = (
 
 
 class SplitLoss(SplitLayer):
-    """Every rank of the grid gets the whole loss, but only the gradient of its own tile's share."""
+    """This loss takes split inputs. Every rank gets the whole loss, but the gradient of only its own tile."""
 
     def __init__(self, loss: Any, grid: Grid) -> None:
         super().__init__(grid, grid)

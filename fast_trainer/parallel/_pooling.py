@@ -14,6 +14,8 @@ from fast_trainer.parallel._window import inputs_of, output_shape, windows_of
 
 
 class SplitPooling(SplitLayer):
+    """This layer does max or average pooling of a split tensor. Each rank fetches the inputs that its tile reads."""
+
     def __init__(self, pool: Any, grid: Grid, output_grid: Grid, num_axes: int, is_max: bool) -> None:
         super().__init__(grid, output_grid)
         if getattr(pool, "return_indices", False):
@@ -37,7 +39,7 @@ class SplitPooling(SplitLayer):
         return means * (math.prod(sizes) / self._divisors(shape, tiles[self._rank])).to(means)
 
     def _divisors(self, shape: tuple[int, ...], tile: Box) -> Tensor:
-        """How many of each window's places count, which near the edges is not all."""
+        """Returns the divisor of each window's average, which can be smaller near the tensor's edges."""
         divisors = torch.ones((), dtype=torch.float64)
         if override := getattr(self._pool, "divisor_override", None):
             return divisors * override

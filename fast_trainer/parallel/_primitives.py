@@ -12,7 +12,7 @@ from fast_trainer.parallel._transfer import NOTHING, Block, Route, move, nothing
 
 
 def repartition(x: Tensor, source: Grid, destination: Grid) -> Tensor:
-    """The same tensor in the destination's tiles. From one tile it scatters, and to one it gathers."""
+    """Moves a tensor from the source's tiles to the destination's. From one tile it scatters, and to one it gathers."""
     check_open(source, destination)
     if len(source.shape) != len(destination.shape):
         raise InputError(f"{source} and {destination} cannot tile one tensor: they differ in their number of axes.")
@@ -23,7 +23,7 @@ def repartition(x: Tensor, source: Grid, destination: Grid) -> Tensor:
 
 
 def halo_exchange(x: Tensor, grid: Grid, widths: Sequence[int | tuple[int, int]]) -> Tensor:
-    """Each tile, widened on each axis by a width or by (before, after). Beyond the tensor's edge are zeros."""
+    """Returns each tile widened on each axis by a width or by (before, after), with zeros beyond the tensor's edge."""
     check_open(grid)
     pairs = [tuple(width) if isinstance(width, Sequence) else (width, width) for width in widths]
     if len(pairs) != len(grid.shape) or any(len(pair) != 2 for pair in pairs):
@@ -50,7 +50,7 @@ def broadcast(
     transpose_destination: bool = False,
     keep_batch: bool = False,
 ) -> Tensor:
-    """Copies each tile to the ranks that NumPy's rules match with its own."""
+    """Copies each tile to the ranks that NumPy's broadcasting rules match with its own."""
     matches = _matches(source, transpose_source, destination, transpose_destination)
     return _send_whole(x, source, destination, [(few, many) for many, few in matches.items()], keep_batch)
 
@@ -64,7 +64,7 @@ def sum_reduce(
     transpose_destination: bool = False,
     keep_batch: bool = False,
 ) -> Tensor:
-    """The adjoint of a broadcast from `destination` to `source`."""
+    """Sums tiles onto the destination's ranks. This is the adjoint of a broadcast from `destination` to `source`."""
     matches = _matches(destination, transpose_destination, source, transpose_source)
     return _send_whole(x, source, destination, list(matches.items()), keep_batch)
 
@@ -80,7 +80,7 @@ def all_reduce(x: Tensor, grid: Grid, axes: Sequence[int] | None = None) -> Tens
 
 
 def _matches(few: Grid, few_transposed: bool, many: Grid, many_transposed: bool) -> dict[int, int]:
-    """For each rank of `many`, its rank of `few`."""
+    """Maps each rank of `many` to the rank of `few` that broadcasts to it."""
     check_open(few, many)
     few_step, many_step = -1 if few_transposed else 1, -1 if many_transposed else 1
     small, large = few.shape[::few_step], many.shape[::many_step]

@@ -1,4 +1,4 @@
-"""Every movement is a list of blocks that go from one rank's tensor to another's. Its adjoint is the reverse."""
+"""Moves segments of tensors between ranks. The adjoint of a movement sends the same segments back."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,14 +18,16 @@ NOTHING = (0,)
 
 
 class Block(NamedTuple):
+    """A segment is a box of this rank's tensor that goes to, or comes from, one peer."""
+
     peer: int
     place: Box
-    """In this rank's own tensor."""
+    """The box is in the coordinates of this rank's own tensor."""
 
 
 @dataclass(frozen=True)
 class Route:
-    """One rank's side of a movement, with at most one block to and from each rank."""
+    """A route is one rank's side of a movement, with at most one segment to and from each rank."""
 
     grid: Grid
     sends: Sequence[Block]
@@ -33,14 +35,14 @@ class Route:
     shape: tuple[int, ...]
     dtype: torch.dtype
     fill: float | None = None
-    """With None, blocks that arrive at one place add up. Else they never overlap, and this stands between them."""
+    """With None, segments that arrive at one place add up. Otherwise they never overlap, and this fills the gaps."""
 
     def reversed(self, shape: Sequence[int]) -> "Route":
         return Route(self.grid, self.receives, self.sends, tuple(shape), self.dtype)
 
 
 def route_between(census: Census, held: Mapping[int, Box], wanted: Mapping[int, Box], fill: float | None) -> Route:
-    """Each rank gets what all others hold of the box that it wants."""
+    """Returns the route by which each rank gets the box that it wants from the ranks that hold parts of it."""
     rank = census.grid._job.rank
 
     def overlaps(own: Box | None, others: Mapping[int, Box]) -> list[Block]:
@@ -99,6 +101,8 @@ def _bytes(piece: Tensor | None) -> np.ndarray:
 
 
 class _Move(torch.autograd.Function):
+    """This function moves data along a route, and moves the gradient along the reversed route."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor, route: Route) -> Tensor:
         ctx.adjoint = route.reversed(x.shape)
@@ -114,7 +118,10 @@ class _Move(torch.autograd.Function):
 
 
 def move(x: Tensor, route: Route, requires_grad: bool) -> Tensor:
-    """If any tile needs a gradient, every rank must take part in the backward pass, whatever its own x needs."""
+    """Moves x along a route. `requires_grad` says whether any rank's tile needs a gradient.
+
+    If so, every rank must take part in the backward pass, whatever its own x needs.
+    """
     if requires_grad:
         return _Move.apply(x, anchor(True), route)
     moved = _Move.apply(x.detach(), anchor(False), route)
@@ -122,10 +129,13 @@ def move(x: Tensor, route: Route, requires_grad: bool) -> Tensor:
 
 
 def anchor(requires_grad: bool) -> Tensor:
+    """Returns a dummy input, which makes autograd record a function even if no real input needs a gradient."""
     return torch.zeros((), requires_grad=requires_grad)
 
 
 class _Tie(torch.autograd.Function):
+    """This function makes a result depend on more inputs, which get zero gradients."""
+
     @staticmethod
     def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
         ctx.likes = [(x.shape, {"dtype": x.dtype, "device": x.device}) for x in inputs]
@@ -137,9 +147,13 @@ class _Tie(torch.autograd.Function):
 
 
 def tied(result: Tensor, *inputs: Tensor | None) -> Tensor:
-    """A rank with nothing to compute must still reach the movements behind its inputs in the backward pass."""
+    """Returns `result`, made to depend on `inputs` in the autograd graph.
+
+    A rank with nothing to compute must still reach the movements behind its inputs in the backward pass.
+    """
     return _Tie.apply(result, *(x for x in inputs if x is not None))
 
 
 def nothing(x: Tensor, *more: Tensor | None, keep_batch: bool = False) -> Tensor:
+    """Returns the empty result of a rank that holds no tile, tied to its inputs."""
     return tied(x.new_zeros((*x.shape[:1], 0) if keep_batch else NOTHING), x, *more)

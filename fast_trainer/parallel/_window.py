@@ -10,20 +10,20 @@ from fast_trainer.parallel._grid import Box
 
 
 class Window(NamedTuple):
-    """Along one axis."""
+    """A window describes how a convolution or pooling slides along one axis."""
 
     size: int
     stride: int
     dilation: int
     padding: int
-    """Before the first input."""
+    """This is the padding before the first input."""
 
     @property
     def span(self) -> int:
         return self.dilation * (self.size - 1) + 1
 
     def inputs(self, outputs: range) -> range:
-        """They may lie in the padding."""
+        """Returns the inputs that these outputs read, some of which may lie in the padding."""
         start = outputs.start * self.stride - self.padding
         return range(start, start + (len(outputs) - 1) * self.stride + self.span if outputs else start)
 

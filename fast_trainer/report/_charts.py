@@ -22,6 +22,8 @@ _DASHES = ("solid", "dashed", "dotted")
 
 
 class Line(NamedTuple):
+    """A line is one series of a chart. `style` selects its colour and dashes."""
+
     style: int
     points: list[tuple[float, float]]
 
@@ -68,7 +70,7 @@ def line_chart(caption: str, lines: list[Line], from_zero: bool = False) -> Mark
 
 
 def shares(parts: dict[str, float], written: Callable[[float], str]) -> Markup:
-    """One bar, cut in proportion to the parts."""
+    """Returns one bar, cut in proportion to the parts, with its legend."""
     total = sum(parts.values())
     shown = [(style, name, value) for style, (name, value) in enumerate(parts.items()) if value > 0]
     pieces = (

@@ -10,19 +10,20 @@ LOADER_STAGES = ("sample", "exchange", "decode", "gather")
 
 
 def stage_seconds(run: RunResults) -> dict[str, float]:
-    """An epoch's seconds on the training thread."""
+    """Returns the mean seconds that the training thread spends on each stage of an epoch."""
     stages = {stage: run.mean(stage, "stage_seconds") for stage in _STEP_STAGES}
     other = max(0.0, run.mean("seconds") - sum(stages.values()))
     return stages | {"other": other, "validation": run.mean("validation", "stage_seconds")}
 
 
 def bottleneck(run: RunResults) -> str:
+    """Returns a sentence that names the costliest stage and the option that would help."""
     stages = stage_seconds(run)
     total = sum(stages.values())
     if total <= 0:
         return "No epoch has finished yet."
     stages["model"] = stages.pop("forward") + stages.pop("backward")
-    # Unlike the model's own time, a wait can be removed altogether.
+    # A large wait is reported first, since it can be removed altogether, unlike the model's own time.
     largest = "wait" if stages["wait"] >= 0.25 * total else max(stages, key=stages.__getitem__)
     recomputing = (
         ". If --memory-budget is tight, a larger one recomputes less" if run.options.get("memory_budget") else ""

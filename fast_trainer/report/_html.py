@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class Markup(str):
-    """HTML that is already safe."""
+    """Markup is a string of HTML that is already safe, and is not escaped again."""
 
 
 def tag(name: str, *children: str | Iterable[str], **attributes: str) -> Markup:
-    """`kind` is the class."""
+    """Returns an HTML element with its plain strings escaped. The keyword `kind` sets the `class` attribute."""
     written = "".join(
         f' {"class" if key == "kind" else key}="{html.escape(value)}"' for key, value in attributes.items()
     )
@@ -19,7 +19,7 @@ def tag(name: str, *children: str | Iterable[str], **attributes: str) -> Markup:
 
 
 def table(heads: list[str], rows: Iterable[list[str]], text_columns: int) -> Markup:
-    """The later columns hold numbers."""
+    """Returns a table whose first `text_columns` columns hold text, and whose others hold numbers."""
 
     def line(cell: str, values: list[str]) -> Markup:
         return tag("tr", (tag(cell, v, kind="text" if at < text_columns else "number") for at, v in enumerate(values)))

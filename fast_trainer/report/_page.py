@@ -43,7 +43,7 @@ def page(sweeps: list[Sweep], runs: list[RunResults]) -> str:
         body += [tag("section", _details(style, run)) for style, run in enumerate(runs)]
     head = tag("head", _HEAD, tag("title", title), tag("style", _STYLE))
     text = "<!doctype html>\n" + tag("html", head, tag("body", body), lang="en") + "\n"
-    # A file's name may hold bytes that are no UTF-8.
+    # A file's name may hold bytes that are not UTF-8.
     return text.encode(errors="replace").decode()
 
 
@@ -65,7 +65,7 @@ def _sweep(sweep: Sweep) -> Iterator[Markup]:
 
 
 def _series(sweep: Sweep) -> dict[str, list[tuple[float, float]]]:
-    """The first column over the last axis, if that has several numbers."""
+    """Returns the points to plot: the first column against the last axis, if that axis has several numeric values."""
     series: dict[str, list[tuple[float, float]]] = {}
     for row in sweep.rows if sweep.axes and sweep.columns else ():
         if (mean := row.means[0]) is not None:

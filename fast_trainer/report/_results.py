@@ -18,18 +18,20 @@ Epoch = dict[str, Any]
 
 @dataclass(frozen=True)
 class RunResults:
+    """This holds what the report reads from one run folder."""
+
     name: str
     model: str
     task: str
     dataset: str | None
     options: dict[str, Any]
     histories: list[list[Epoch]]
-    """One for each trial that has finished an epoch."""
+    """There is one history for each trial that has finished an epoch."""
     summary: dict[str, Any] | None
 
     @property
     def epochs(self) -> list[Epoch]:
-        """Without each trial's first, which includes warming up, if there are others."""
+        """The epochs to average. A trial's first epoch includes warming up, so it counts only if it is the only one."""
         return [epoch for history in self.histories for epoch in history[1:] or history]
 
     def mean(self, key: str, within: str | None = None) -> float:
@@ -39,17 +41,21 @@ class RunResults:
 
 @dataclass(frozen=True)
 class Row:
+    """A row holds a sweep's results for one combination of its axes, averaged over the repeats."""
+
     labels: list[str]
     means: list[float | None]
     deviations: list[float | None]
     finished: int
     failure: str | None
     run: str | None
-    """The folder of its first run, within the sweep's."""
+    """The folder of the row's first run, relative to the sweep's folder."""
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """A sweep is a table of results, with a row for each combination of the values on its axes."""
+
     name: str
     axes: list[str]
     columns: list[str]
@@ -87,7 +93,7 @@ def read_run(path: Path, name: str) -> RunResults:
 
 
 def _runs_of(sweep: Sweep) -> dict[str, list[str]]:
-    """Each run's folder, with the labels that its rows share."""
+    """Returns each run's folder, with the labels that its rows share."""
     runs: dict[str, list[str]] = {}
     for row in sweep.rows:
         if row.run:
@@ -112,7 +118,7 @@ def _read_history(path: Path) -> list[Epoch]:
             epoch = json.loads(line) if line.strip() else None
         except (ValueError, RecursionError) as error:
             if not line.endswith((b"\n", b"\r")):
-                break  # It is being written.
+                break  # The last line is still being written.
             raise InputError(f"{path}, line {number}, is damaged: it is not JSON ({first_line(error)}).") from error
         if epoch is not None:
             if not _is_epoch(epoch):

@@ -6,7 +6,7 @@ from fast_trainer.core._plots import new_plot
 
 
 def plot_traffic(results: list[dict[str, Any]], path: Path) -> None:
-    """Traffic against cache size, a line for each strategy."""
+    """Plots traffic against cache size, with a line for each strategy."""
     from matplotlib.ticker import EngFormatter
 
     with new_plot(path) as axes:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 
 class _Link(torch.autograd.Function):
+    """This function is one link of the chain. It computes nothing, and runs an action in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, token: Tensor, action: Callable[[], Any] | None, reached: Tensor | None) -> Tensor:
         ctx.action = action
@@ -25,17 +27,19 @@ class _Link(torch.autograd.Function):
 
 
 class BackwardChain:
+    """A backward chain is a line of empty autograd nodes, built during one forward pass and tied to the loss."""
+
     def __init__(self, device: torch.device) -> None:
         self._token = torch.zeros((), device=device, requires_grad=True)
 
     def reach(self, tensor: Tensor) -> Tensor:
-        """Its backward pass will run, with zeros if nothing here uses it."""
+        """Makes sure that the tensor's backward pass runs, with zero gradients if nothing on this rank uses it."""
         if tensor.requires_grad:
             self._token = _Link.apply(self._token, None, tensor)
         return tensor
 
     def on_return(self, action: Callable[[], Any]) -> None:
-        """For when the backward pass has come back to this point."""
+        """Runs `action` when the backward pass has come back to this point."""
         self._token = _Link.apply(self._token, action, None)
 
     def tied_to(self, loss: Tensor) -> Tensor:

@@ -15,10 +15,12 @@ _FULL_BYTES = 2 << 20
 
 
 class Bucket:
+    """A bucket is a group of parameters whose gradients are summed in one all-reduce, among the same ranks."""
+
     def __init__(self, ranks: tuple[int, ...], job: Job) -> None:
         self.ranks, self.parameters, self.num_bytes = ranks, list[Tensor](), 0
         self.first_layer: Layer
-        """The gradients are ready once the backward pass has left it."""
+        """The gradients are ready once the backward pass has left this layer."""
         self._group = job.group(ranks)
         self._flat: Tensor | None = None
         self._work: Any = None
@@ -47,7 +49,7 @@ class Bucket:
 
 
 def own_buckets(layers: Sequence[Layer], holdings: Holdings, job: Job) -> list[Bucket]:
-    """All ranks must make the call."""
+    """Groups the replicated parameters into buckets, and returns those that this rank is in. All ranks must call it."""
     first_users = {parameter: layer for layer in reversed(layers) for parameter in layer.parameters}
     buckets: list[Bucket] = []
     for layer in reversed(layers):

@@ -17,7 +17,7 @@ def _unit(inputs: int, outputs: int, size: int) -> nn.Sequential:
 
 
 def _halving() -> nn.Module:
-    """Never to nothing, so that any image size fits."""
+    """Returns a pooling that halves each side. It rounds up, so that no image shrinks to nothing."""
     return nn.MaxPool2d(2, ceil_mode=True)
 
 
@@ -57,7 +57,7 @@ def vgg16(input_shape: Sequence[int], num_classes: int) -> nn.Module:
 
 
 class Residual(nn.Module):
-    """Convolutions with batch norm and ReLU, whose last ReLU comes after the shortcut."""
+    """A residual block is a series of convolutions with batch norm and ReLU. The last ReLU comes after the shortcut."""
 
     def __init__(self, convs: Sequence[nn.Conv2d], downsample: nn.Module | None) -> None:
         super().__init__()
@@ -121,7 +121,7 @@ def resnet50(in_channels: int, num_classes: int) -> nn.Module:
 
 
 class _Mixed(nn.Module):
-    """Four branches of `width` channels each, side by side."""
+    """This Inception block concatenates four branches of `width` channels each."""
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()

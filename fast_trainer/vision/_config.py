@@ -24,7 +24,7 @@ rank_count = whole(1, 1024)
 
 @dataclass(frozen=True, kw_only=True)
 class CnnConfig(LoopConfig):
-    """The options of a CNN's run. Each is also a flag of `cnn train` and a key of its config file."""
+    """These are the options of a CNN's run. Each is also a flag of `cnn train` and a key of its config file."""
 
     epochs: int = option(10, EPOCHS_HELP, whole(1))
     lr: float = option(0.001, LR_HELP, positive)
@@ -46,6 +46,8 @@ class CnnConfig(LoopConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig:
+    """These are the options of `cnn plan`."""
+
     ranks: int = option(None, "devices to plan for", rank_count)
     batch_size: int = option(None, "samples a step, over all ranks", whole(1, 1 << 20))
     input_shape: Sequence[int] = option(None, "channels, height and width of an image", image_shape, "C,H,W")

@@ -14,11 +14,11 @@ _NO_LINK = Link(float("inf"), 0.0)
 
 
 class Progress(NamedTuple):
-    """Of the layers from the last back to some layer."""
+    """This is the predicted time of the layers from the last one back to some earlier layer."""
 
     seconds: float = 0.0
     backlog: float = 0.0
-    """What the link still has to do of their gradient sums."""
+    """The seconds that the link still needs to finish those layers' gradient sums."""
 
     @property
     def total(self) -> float:
@@ -26,6 +26,8 @@ class Progress(NamedTuple):
 
 
 class LayerCost(NamedTuple):
+    """This is what one layer costs under a placement, in seconds."""
+
     compute: float
     backward: float
     """The part of `compute` behind which later layers' gradient sums hide."""
@@ -33,10 +35,13 @@ class LayerCost(NamedTuple):
     sync: float
 
     def after(self, later: Progress) -> Progress:
+        """Adds this layer's cost to that of the `later` layers."""
         return Progress(later.seconds + self.compute + self.transfer, max(later.backlog - self.backward, 0) + self.sync)
 
 
 class Costs:
+    """This cost model predicts the times of layers and of whole steps from a measured profile."""
+
     def __init__(self, layers: Sequence[Layer], profile: Profile) -> None:
         self.layers, self._profile, self._link = layers, profile, profile.link or _NO_LINK
         numbers = {layer: number for number, layer in enumerate(layers)}
@@ -44,7 +49,7 @@ class Costs:
         self.of = cache(self._of)
 
     def seconds(self, number: int, count: int) -> float:
-        """Forward, backward and the update, on a rank with so many samples."""
+        """Returns the time of a layer's forward pass, backward pass and update, on a rank with `count` samples."""
         times = self._profile.layers[number]
         return (
             self._profile.at(times.forward, count)
@@ -53,7 +58,7 @@ class Costs:
         )
 
     def _of(self, number: int, own: BySamples, readers: frozenset[BySamples]) -> LayerCost:
-        """With the moves of its output to its readers."""
+        """Returns a layer's cost under the placement `own`, including the moves of its output to its readers."""
         layer, count, width = self.layers[number], max(own.counts), len(own.ranks)
         moves = sum(self._link.seconds(_most_moved(own, reader) * layer.sample_bytes) for reader in readers)
         statistics = 4 * (width - 1) * self._link.latency * isinstance(layer.module, _BatchNorm)
@@ -93,7 +98,7 @@ def _end_of(costs: Iterable[LayerCost]) -> Progress:
 
 @cache
 def _most_moved(source: BySamples, target: BySamples) -> int:
-    """The most samples that a rank sends or receives."""
+    """Returns the most samples that any rank sends or receives."""
     total = sum(source.counts)
     held, wanted = source.book(total), target.book(total)
     return max(

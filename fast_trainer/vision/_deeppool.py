@@ -22,6 +22,8 @@ from fast_trainer.vision._registry import class_count, image_shape
 
 
 class _Concat(nn.Module):
+    """This is DeepPool's concat layer, which joins its inputs along the channels."""
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return torch.cat(inputs, 1)
 
@@ -47,7 +49,7 @@ _MODULES: dict[str, Callable[..., nn.Module]] = {
 
 
 class _Spec(NamedTuple):
-    """What all ranks must say alike of a layer."""
+    """A spec is the part of a layer's description that must be the same in every rank's plan."""
 
     id: int
     kind: str
@@ -61,6 +63,8 @@ class _Spec(NamedTuple):
 
 
 class _Network(nn.Module):
+    """This is the model that a DeepPool plan describes."""
+
     def __init__(self, specs: Sequence[_Spec]) -> None:
         super().__init__()
         self._specs, self.layers = specs, nn.ModuleDict()
@@ -82,7 +86,7 @@ def is_deeppool(document: Any) -> bool:
 
 
 def plan_from_deeppool(documents: Sequence[Entry], path: Path) -> Plan:
-    """From an object for each rank."""
+    """Builds a plan from DeepPool's JSON objects, one for each rank."""
     ranks = sorted(documents, key=lambda document: document.get("rank", whole(0)))
     if not ranks or [document.content["rank"] for document in ranks] != list(range(len(ranks))):
         found = [document.content["rank"] for document in ranks]
@@ -144,7 +148,7 @@ def _spec_of(entry: Entry) -> _Spec:
 
 
 def _in_order(entries: dict[int, Entry]) -> dict[int, _Spec]:
-    """Each layer after those that it reads."""
+    """Returns the layers' specs, ordered so that each layer comes after those that it reads."""
     waiting, specs = {number: _spec_of(entry) for number, entry in entries.items()}, dict[int, _Spec]()
     for number, entry in entries.items():
         readers = sorted(spec.id for spec in waiting.values() if number in spec.sources)
@@ -167,7 +171,7 @@ def _count_of(entry: Entry) -> Any:
 def _check_transfers(
     path: Path, specs: dict[int, _Spec], by_rank: list[dict[int, Entry]], placements: dict[int, BySamples]
 ) -> None:
-    """Samples move as the counts require; the listed transfers must come to the same."""
+    """Checks that the listed transfers match the layers' sample counts, which alone decide how samples move."""
     sends: defaultdict[tuple[str, int, int, int], list[tuple[Entry, Any]]] = defaultdict(list)
     for rank, entries in enumerate(by_rank):
         for entry in entries.values():
@@ -215,7 +219,7 @@ def _transfers(entry: Entry, key: str, peer_key: str, layer_key: str) -> list[tu
 def _place(
     path: Path, specs: dict[int, _Spec], placements: dict[int, BySamples], layers: Sequence[Layer]
 ) -> list[Placement]:
-    """One of their layers may be several of ours."""
+    """Returns a placement for each traced layer. One of DeepPool's layers may be several of ours."""
     numbers = [int(layer.name.split(".")[1]) for layer in layers[1:]]
     shapes = {number: layer.shape for number, layer in zip(numbers, layers[1:], strict=True)}
     for spec in specs.values():

@@ -16,7 +16,7 @@ def read_json(path: Path) -> Any:
 
 
 class Entry:
-    """A JSON object, and the words that name it in an error."""
+    """An entry is a JSON object with checked access to its keys. `place` names it in error messages."""
 
     def __init__(self, content: Any, place: str) -> None:
         if not isinstance(content, dict):

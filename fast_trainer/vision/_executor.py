@@ -35,7 +35,11 @@ from fast_trainer.vision._tracing import trace_layers
 
 
 class Executor(GradientReducer):
-    """All ranks walk all layers in one order. Each computes its own, and joins the moves that concern it."""
+    """An executor runs one rank's part of each training step under a plan.
+
+    All ranks walk all layers in the same order. Each computes the layers that it holds, and joins the moves that
+    concern it.
+    """
 
     def __init__(self, learner: Trainee, plan: Plan, job: Job, on_idle: Sequence[Callable[[float], Any]] = ()) -> None:
         super().__init__(learner)
@@ -67,7 +71,7 @@ class Executor(GradientReducer):
             keys = [(source, placement) for source in layer.inputs]
             inputs = [tiles.pop(key) if self._last_readers[key] is layer else tiles[key] for key in keys]
             out = self._computed(layer, inputs) if inputs else batch.x.to(layer.dtype)
-            # At once, so that branches on different ranks run side by side.
+            # The output moves at once, so that branches on different ranks run side by side.
             for wanted in self._wanted[layer]:
                 tiles[layer, wanted] = self._moved(
                     out, placement, wanted, layer.shape, layer.dtype, layer.requires_grad
@@ -130,7 +134,7 @@ class Executor(GradientReducer):
         return self._chain.reach(move(x, route, requires_grad))
 
     def _call_of(self, layer: Layer, placement: Placement) -> Callable[..., Tensor]:
-        """All ranks must make the call."""
+        """Returns the function that computes a layer under its placement. All ranks must call this."""
         if isinstance(placement, ByTiles):
             if layer.is_elementwise or layer.module is None:
                 return layer
@@ -146,7 +150,8 @@ class Executor(GradientReducer):
 
     def _tiled(self, layer: Layer, split: SplitLayer, x: Tensor) -> Tensor:
         assert layer.module is not None
-        # On a last batch of one value a channel, batch norm takes its running statistics, as it does by samples.
+        # If a last batch has one value for each channel, batch norm uses its running statistics, as it does when the
+        # layer is placed by samples.
         is_training = layer.module.training and self._count * math.prod(layer.shape[1:]) > 1
         return self._chain.reach(split.train(is_training)(x))
 
@@ -166,15 +171,15 @@ class Executor(GradientReducer):
 
 
 def _unless_empty(layer: Layer, *inputs: Tensor) -> Tensor:
-    """A short batch may leave a rank no samples, on which many operations fail."""
+    """Calls the layer, unless a short batch has left this rank no samples. Many operations fail on empty input."""
     if len(inputs[0]):
         return layer(*inputs)
-    # Not a leaf, since the next layer may work in place.
+    # The clone is not a leaf, so the next layer may work in place.
     return inputs[0].new_zeros((0, *layer.shape), dtype=layer.dtype).requires_grad_(layer.requires_grad).clone()
 
 
 def _whole_rows(last: Placement, plan: Plan) -> BySamples:
-    """The loss needs all of a sample's scores."""
+    """Returns the placement of the loss, which needs all of a sample's scores on one rank."""
     if isinstance(last, BySamples):
         return last
     return BySamples(tuple(plan.batch_size * (rank == last.ranks[0]) for rank in range(plan.num_ranks)))

@@ -19,19 +19,23 @@ from fast_trainer.vision._placement import Placement
 
 @dataclass
 class _Holding:
+    """A holding says which ranks keep which parts of one parameter or buffer up to date."""
+
     tensor: Tensor
     parts: dict[int, tuple[slice, ...]]
-    """What each rank keeps up to date. () is all of it."""
+    """This maps each rank to the slices that it keeps. The empty tuple means the whole tensor."""
     own: Tensor
     """What this rank's layer computes with: the tensor, or a view of its part."""
 
     @property
     def sources(self) -> dict[int, tuple[slice, ...]]:
-        """Enough ranks to make up the whole."""
+        """Just enough ranks, with their parts, to make up the whole tensor."""
         return {min(self.parts): ()} if () in self.parts.values() else self.parts
 
 
 class Holdings:
+    """This tracks which ranks hold each tensor of the model, and assembles whole weights and optimizer state."""
+
     def __init__(self, model: nn.Module, layers: Sequence[Layer], placements: Sequence[Placement], job: Job) -> None:
         self._job = job
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -50,15 +54,19 @@ class Holdings:
                     holding.own.data = holding.tensor.data[holding.parts[self._job.rank]]
 
     def copies_of(self, parameter: Tensor) -> tuple[int, ...]:
-        """The ranks that each have all of it."""
+        """Returns the ranks that each hold the whole parameter."""
         return tuple(sorted(rank for rank, part in self._of[parameter].parts.items() if part == ()))
 
     def own_parameters(self) -> list[Tensor]:
-        """In the model's order. Those that this rank does not hold never get a gradient."""
+        """Returns this rank's trained tensors, in the model's order.
+
+        Those that it does not hold never get a gradient.
+        """
         return [self._of[parameter].own for parameter in self._trained]
 
     @torch.no_grad()
     def align(self) -> None:
+        """Brings every rank's whole model up to date, by broadcasting each part from a rank that holds it."""
         self._job.meetings += 1
         for holding in self._of.values():
             is_everywhere = list(holding.parts.values()) == [()] * self._job.size
@@ -69,6 +77,7 @@ class Holdings:
 
     @torch.no_grad()
     def collected(self, state: OptimizerState) -> OptimizerState:
+        """Gathers the whole model's weights and optimizer state on rank 0, and returns that state there."""
         holdings, rank = list(self._of.values()), self._job.rank
         own = {
             index: (holding.tensor[holding.sources[rank]], state.get(index, {}))
@@ -90,6 +99,7 @@ class Holdings:
         return whole
 
     def own_share(self, state: OptimizerState) -> OptimizerState:
+        """Cuts the whole optimizer state down to the parts that this rank holds."""
         parts = {index: self._of[self._trained[index]].parts.get(self._job.rank) for index in state}
         return {
             index: {name: moment[part if moment.ndim else ()].clone() for name, moment in state[index].items()}
@@ -99,5 +109,5 @@ class Holdings:
 
 
 def _host_copy(pieces: dict[int, tuple[Tensor, dict[str, Tensor]]]) -> Any:
-    """A pickled view would bring all of its base along."""
+    """Copies the tensors to the host, since pickling a view would send all of its base tensor."""
     return map_tensors(pieces, lambda tensor: tensor.detach().to("cpu", copy=True))

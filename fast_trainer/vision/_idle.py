@@ -21,12 +21,15 @@ _BACK_OFF, _CAUTION = 0.8, 1.25
 
 
 class IdleGaps:
-    """Every step has the same waits, so a wait is expected to last as long as its shortest in the last steps."""
+    """This times a rank's waits for other ranks, and offers each expected gap to the listeners.
+
+    Every step has the same waits, so a wait is expected to last as long as its shortest time in the last few steps.
+    """
 
     def __init__(self, listeners: Sequence[Callable[[float], Any]], device: torch.device) -> None:
         self._listeners, self._device, self._batch_size, self._number = listeners, device, 0, 0
         self._lengths: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_STEPS))
-        # Waits lie inside autograd's own calls. A thread of their own gives listeners none of that state.
+        # Waits happen inside autograd's calls. Listeners run on their own thread, free of autograd's thread state.
         self._thread = ThreadPoolExecutor(1, "ft-idle", torch.set_num_threads, (torch.get_num_threads(),))
 
     def begin_step(self, batch_size: int) -> None:
@@ -46,13 +49,13 @@ class IdleGaps:
         back = time.perf_counter()
         finish()
         ended = self._now()
-        # If nothing was left to wait for, the gap had ended some time before.
+        # If nothing was left to wait for, the listeners overran the gap, so expect a shorter one next time.
         lengths.append(ended - started if ended - back > _NO_WAIT else _BACK_OFF * min(ended - started, expected))
 
     def _tell(self, end: float) -> None:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        # A GPU's autograd thread may be the one that is waiting.
+        # The GPU's autograd thread may be the one that is waiting, so a listener's backward pass must not need it.
         with forked_rng(self._device), torch.autograd.set_multithreading_enabled(False):
             for listener in self._listeners:
                 if (left := end - time.perf_counter()) > 0:
@@ -65,9 +68,9 @@ class IdleGaps:
 
 
 class BackgroundJob:
-    """A callback that calls `step` in a rank's idle gaps, whenever one more call fits.
+    """A background job is a callback that calls `step` in a rank's idle gaps, whenever one more call fits.
 
-    Without `seconds`, it first takes two steps to learn how long one is. `steps` counts those in gaps.
+    Without `seconds`, it first calls `step` twice to learn how long a call takes. `steps` counts the calls in gaps.
     """
 
     def __init__(self, step: Callable[[], Any], seconds: float | None = None) -> None:

@@ -18,6 +18,8 @@ _BLOTCHES = 4
 
 
 class Images:
+    """This is the base class of sets of labelled images, with their splits."""
+
     origin: str | None
     fingerprint: str
     class_names: list[str]
@@ -27,16 +29,16 @@ class Images:
     def __init__(self, input_shape: Sequence[int]) -> None:
         channels, height, width = input_shape
         self.input_shape = input_shape
-        # About the usual 256 for 224.
+        # Images are stored with a margin for cropping, close to the usual 256 pixels for an input of 224.
         self.stored_shape = (height + height // 16 * 2, width + width // 16 * 2, channels)
 
     def decoded(self, index: int) -> np.ndarray:
-        """uint8, of `stored_shape`."""
+        """Returns an image as a uint8 array of `stored_shape`."""
         raise NotImplementedError
 
 
 class SyntheticImages(Images):
-    """Each class is a pattern of blotches, under noise."""
+    """These images are generated: each class is a pattern of blotches, with noise added."""
 
     def __init__(self, input_shape: Sequence[int], classes: int, batch_size: int, steps: int) -> None:
         super().__init__(input_shape)
@@ -55,7 +57,7 @@ class SyntheticImages(Images):
 
 
 class ImageFolder(Images):
-    """FOLDER/SPLIT/CLASS/image, or FOLDER/CLASS/image with a seeded split."""
+    """These images come from FOLDER/SPLIT/CLASS/image, or from FOLDER/CLASS/image with a seeded random split."""
 
     def __init__(self, folder: Path, input_shape: Sequence[int]) -> None:
         super().__init__(input_shape)
@@ -98,7 +100,7 @@ class ImageFolder(Images):
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip 16 bits, not scale them."""
+    """Scales a 16-bit image down to 8 bits, where Pillow would clip it, and expands a palette."""
     if image.mode.startswith("I"):
         return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     return image.convert("RGBA") if image.mode == "P" else image

@@ -36,17 +36,19 @@ def operation_of(root: nn.Module, node: fx.Node) -> str:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Layer:
+    """A layer is the unit that a plan places: a piece of the traced model whose output has a row for each sample."""
+
     name: str
     inputs: Sequence["Layer"]
     shape: tuple[int, ...]
-    """Of one sample's output."""
+    """This is the shape of one sample's output."""
     dtype: torch.dtype
     requires_grad: bool
     root: nn.Module
     nodes: Sequence[fx.Node]
-    """The last gives the output. Those before it give what has no row for each sample: sizes, weights, tuples."""
+    """The last fx node gives the output. Those before it give values without sample rows, such as sizes and weights."""
     measured: Sequence["Layer"] = ()
-    """Layers of which it reads only the shape, so that their samples need not come."""
+    """The layer reads only the shapes of these layers, so their samples need not be sent to it."""
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         count, first = len(inputs[0]), inputs[0]
@@ -57,18 +59,18 @@ class Layer:
         values |= {layer.nodes[-1]: x for layer, x in zip(self.inputs, inputs, strict=True)}
         for node in self.nodes:
             values[node] = out = evaluated(self.root, node, values)
-        # squeeze() also takes the axis of a single sample.
+        # With a single sample, squeeze() also removes the sample axis, so restore it.
         return out if out.ndim == 1 + len(self.shape) else out.reshape(count, *self.shape)
 
     @cached_property
     def module(self) -> nn.Module | None:
-        """If the layer is just one call of one."""
+        """The module, if the layer is a single call of one; otherwise None."""
         is_call = len(self.nodes) == len(self.inputs) == 1 and self.nodes[0].op == "call_module"
         return self._members[0] if is_call else None
 
     @cached_property
     def parameters(self) -> list[nn.Parameter]:
-        """Those that are trained."""
+        """The parameters that are trained."""
         return [tensor for tensor in self.state if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
 
     @cached_property

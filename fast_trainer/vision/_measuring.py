@@ -25,7 +25,7 @@ def _clock(device: torch.device) -> float:
 
 
 def _typical(run: Callable[[], Sequence[float]]) -> list[float]:
-    """The first run prepares kernels, and counts only if it is the fastest."""
+    """Repeats `run`, and returns the low median of each time that it reports, which discounts the slow first run."""
     runs = [run(), run()]
     while len(runs) < _MOST_RUNS and sum(map(sum, runs[1:])) < _ENOUGH_SECONDS:
         runs.append(run())
@@ -87,7 +87,7 @@ def _time_update(layer: Layer, device: torch.device) -> float:
 
 
 def time_link(device_name: str) -> Link:
-    """Between the job's first and last rank, which are the likeliest to be on different machines."""
+    """Measures the link between the job's first and last rank, which are the likeliest to be on different machines."""
     job, device = current_job(), usable_device(device_name)
     ends = (0, job.size - 1)
 

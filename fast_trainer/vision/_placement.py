@@ -11,12 +11,14 @@ from fast_trainer.parallel._grid import Box
 
 @dataclass(frozen=True)
 class BySamples:
+    """This placement gives each rank some whole samples of the batch."""
+
     counts: tuple[int, ...]
-    """Of a full batch, for each rank."""
+    """These are the samples of a full batch that each rank gets."""
 
     @classmethod
     def even(cls, batch_size: int, width: int, num_ranks: int) -> "BySamples":
-        """On the first `width` ranks."""
+        """Shares the batch evenly among the first `width` ranks."""
         return cls((*RangePartitionBook.even(batch_size, width).sizes, *[0] * (num_ranks - width)))
 
     @cached_property
@@ -24,7 +26,7 @@ class BySamples:
         return tuple(rank for rank, count in enumerate(self.counts) if count)
 
     def book(self, count: int) -> RangePartitionBook:
-        """A short batch is shared in the same proportions."""
+        """Returns each rank's rows in a batch of `count` samples. A short batch is shared in the same proportions."""
         return RangePartitionBook.in_proportion(count, self.counts)
 
     def boxes(self, shape: Sequence[int]) -> dict[int, Box]:
@@ -34,7 +36,7 @@ class BySamples:
 
 @dataclass(frozen=True)
 class ByTiles:
-    """As on a `Grid` with even tiles."""
+    """This placement splits a layer's output into even tiles over some ranks, as a `Grid` does."""
 
     ranks: tuple[int, ...]
     tiles: tuple[int, ...]

@@ -27,6 +27,8 @@ _SPLITTABLE = (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.AvgPool2d, nn.BatchNorm1d,
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """A plan names a model, its input and its batch size, and says which ranks compute each layer."""
+
     model: str
     new_model: Callable[[], nn.Module]
     input_shape: tuple[int, ...]
@@ -34,7 +36,7 @@ class Plan:
     batch_size: int
     num_ranks: int
     place: Callable[[Sequence[Layer]], list[Placement]]
-    """Refuses layers that are not the plan's."""
+    """This returns each traced layer's placement, and raises if the layers are not those of the plan."""
 
     def placements(self, layers: Sequence[Layer]) -> list[Placement]:
         placements = self.place(layers)
@@ -90,7 +92,7 @@ def checked_counts(name: str, given: Any, batch_size: int, num_ranks: int) -> By
 
 
 def write_plan(path: Path, head: dict[str, Any], layers: Sequence[Layer], placements: Sequence[BySamples]) -> None:
-    """A line for each layer, since people edit plans."""
+    """Writes a plan as JSON with one line for each layer, since people edit plans."""
     rows = [
         json.dumps(_described(layer) | {"samples": placement.counts})
         for layer, placement in zip(layers, placements, strict=True)

@@ -6,7 +6,7 @@ from fast_trainer.vision._plan import Plan, plan_from
 
 
 def open_plan(path: Path) -> Plan:
-    """Our own file, or DeepPool's: one rank's object, a list of them, or a folder with a file for each."""
+    """Reads our own plan file or DeepPool's, which is one rank's object, a list of them, or a folder of such files."""
     if path.is_dir():
         files = sorted(file for file in path.glob("*.[jJ][sS][oO][nN]") if not file.name.startswith("."))
         return plan_from_deeppool([Entry(read_json(file), str(file)) for file in files], path)

@@ -32,7 +32,10 @@ _STATED_LINK_LATENCY = 1e-4
 
 
 def make_plan(model: str, config: PlanConfig, out: Path) -> dict[str, Any]:
-    """Writes the plan, and returns it beside data parallelism. In a job, all ranks measure together."""
+    """Writes a plan, and returns its predicted times beside those of data parallelism and of one rank.
+
+    In a job, all ranks measure together.
+    """
     job, device, strategy = current_job(), usable_device(config.device), strategy_named(config.strategy)
     threads = config.threads or (None if job.size > 1 else threads_of_a_rank(config.ranks))
     with torch_settings(threads, device), _within_memory():
@@ -120,7 +123,7 @@ def _checked(result: Any, layers: Sequence[Layer], config: PlanConfig) -> list[B
 
 
 def _as_seen_from(plan: Path, model: str) -> str:
-    """So that a plan and its model's file can move together."""
+    """Makes the model file's path relative to the plan, so that the two can move together."""
     home, _, attribute = model.rpartition(":")
     return (
         f"{os.path.relpath(Path(home).resolve(), plan.resolve().parent)}:{attribute}" if home.endswith(".py") else model

@@ -19,6 +19,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Link:
+    """A link is the connection between two ranks, described by its bandwidth and its latency in seconds."""
+
     bytes_per_second: float
     latency: float
 
@@ -28,7 +30,7 @@ class Link:
 
 @dataclass(frozen=True)
 class LayerTimes:
-    """In seconds, for each of the profile's sample counts."""
+    """These are one layer's times in seconds. `forward` and `backward` have one for each of the profile's counts."""
 
     name: str
     shape: Sequence[int]
@@ -39,13 +41,15 @@ class LayerTimes:
 
 @dataclass(frozen=True)
 class Profile:
+    """A profile holds the measured times of a model's layers at several sample counts, and the link's speed."""
+
     samples: Sequence[int]
     link: Link | None
-    """None if it was made for one rank."""
+    """The link is None if the profile was made for one rank."""
     layers: Sequence[LayerTimes]
 
     def at(self, times: Sequence[float], count: int) -> float:
-        """Between measured counts, by a straight line. Fewer samples never take longer; that would be noise."""
+        """Interpolates a time for `count` samples. Fewer samples never take longer; such a measurement is noise."""
         rising = np.minimum.accumulate(np.array(times)[::-1])[::-1]
         return float(np.interp(count, [0, *self.samples], [0, *rising]))
 
@@ -54,7 +58,10 @@ class Profile:
 
 
 def read_profile(path: Path, layers: Sequence[Layer], needed: Sequence[int]) -> Profile:
-    """Below its smallest count, every layer would seem to scale perfectly, so it must span the needed ones."""
+    """Reads a profile, whose sample counts must span the `needed` ones.
+
+    Below its smallest count, every layer would seem to scale perfectly.
+    """
     document = Entry(read_json(path), str(path))
     check_version(path, document.content.get("format_version"), FORMAT_VERSION)
     samples, link = document.get("samples", list_of(whole(1))), None

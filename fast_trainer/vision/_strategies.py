@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 from fast_trainer.vision._costs import Costs, Progress
 from fast_trainer.vision._placement import BySamples
 
-# A smaller layer wastes next to nothing, and narrowing it would cost two transfers.
+# A layer below this share of the step may use any number of ranks. It wastes next to nothing, and narrowing it would
+# cost two transfers.
 _NEGLIGIBLE_SHARE = 0.001
 _MOST_PARTIAL_PLANS = 2000
 _ALL_WIDTHS_UP_TO = 8
 
 
 class LayerFacts(NamedTuple):
+    """This is what a strategy is told about one layer."""
+
     name: str
     operation: str
     inputs: list[int]
@@ -21,7 +24,7 @@ class LayerFacts(NamedTuple):
 
 
 class PlanContext:
-    """What a strategy is told. See docs/cnn.md."""
+    """A plan context holds what a planning strategy is told. See docs/cnn.md."""
 
     def __init__(self, _costs: Costs, /, ranks: int, batch_size: int, amplification: float) -> None:
         self._costs, self.ranks, self.batch_size, self.amplification = _costs, ranks, batch_size, amplification
@@ -35,6 +38,7 @@ class PlanContext:
 
 
 def candidate_widths(ranks: int, batch_size: int) -> list[int]:
+    """Returns the widths to consider. A layer's width is the number of ranks that it runs on."""
     most = min(ranks, batch_size)
     return [
         width for width in range(1, most + 1) if width <= _ALL_WIDTHS_UP_TO or width.bit_count() == 1 or width == most
@@ -46,6 +50,7 @@ def data_parallel(context: PlanContext) -> list[int]:
 
 
 def allowed_placements(context: PlanContext) -> list[list[BySamples]]:
+    """Returns for each layer the placements whose total rank time stays within the allowed amplification."""
     size, numbers = context.batch_size, range(len(context.layers))
     candidates = [BySamples.even(size, width, context.ranks) for width in candidate_widths(context.ranks, size)]
     alone = [context.seconds(number, size) for number in numbers]
@@ -62,13 +67,13 @@ def allowed_placements(context: PlanContext) -> list[list[BySamples]]:
 
 
 _Readers = frozenset[tuple[int, BySamples]]
-"""For the layers not yet placed, where their outputs are wanted."""
+"""These pairs give, for the layers not yet placed, each placement in which their output is wanted."""
 _Partial = tuple[Progress, Any]
-"""With its placements as a linked list."""
+"""A partial plan is its predicted time, and its placements as a linked list."""
 
 
 def burst(context: PlanContext) -> list[Any]:
-    """Dynamic programming from the last layer to the first.
+    """Finds the fastest allowed plan, by dynamic programming from the last layer to the first.
 
     Of the partial plans that want the same from earlier layers, it keeps those that no other beats
     both in time so far and in that time with the link's backlog. That is exact, up to a cap on their number.
@@ -104,7 +109,10 @@ def _unbeaten(partials: list[_Partial]) -> list[_Partial]:
 
 
 def _capped(fronts: dict[_Readers, list[_Partial]]) -> dict[_Readers, list[_Partial]]:
-    """Keeps those that want the fewest different placements, and of each front an even spread."""
+    """Caps the number of partial plans.
+
+    It keeps the fronts that want the fewest different placements, and an even spread of each front's plans.
+    """
     if sum(map(len, fronts.values())) <= _MOST_PARTIAL_PLANS:
         return fronts
     order = sorted(fronts, key=lambda wanted: (len({where for _, where in wanted}), fronts[wanted][-1][0].total))

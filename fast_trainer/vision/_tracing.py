@@ -1,4 +1,4 @@
-"""From a module to its layers, with torch.fx and a run on two samples."""
+"""Finds a module's layers, by tracing it with torch.fx and running it on two samples."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,10 +17,13 @@ _SAMPLE_WISE = (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.ReLU)
 
 
 def trace_layers(model: nn.Module, input_shape: Sequence[int]) -> list[Layer]:
-    """The input comes first, and the scores last. They are the layers of training, whatever the model's mode."""
+    """Returns the layers, from the input to the scores.
+
+    The model is traced in training mode, whatever mode it is in.
+    """
     was_training, like = model.training, next(model.parameters(), torch.zeros(()))
     with forked_rng(like.device), torch.enable_grad():
-        # Models that override train() often return nothing from it.
+        # This call is not chained, since models that override train() often return nothing from it.
         model.train()
         try:
             graph = fx.Tracer().trace(model)
@@ -44,6 +47,8 @@ def _is_spare(node: fx.Node) -> bool:
 
 
 class _Probe:
+    """A probe runs a traced graph node by node on sample input, and groups the nodes into layers."""
+
     def __init__(self, model: nn.Module, graph: fx.Graph) -> None:
         self._model, self._places = model, {node: place for place, node in enumerate(graph.nodes)}
         self._values: dict[fx.Node, Any] = {}
@@ -91,7 +96,10 @@ class _Probe:
             self._follow_change(changed, node, name)
 
     def _follow_change(self, changed: fx.Node, by: fx.Node, name: str) -> None:
-        """Ranks have copies of a tensor, so later readers must take it from the layer that changed it."""
+        """Redirects the later readers of a tensor that was changed in place to the layer that changed it.
+
+        Ranks hold separate copies of a tensor, so those readers would otherwise miss the change.
+        """
         for reader in [user for user in changed.users if self._places[user] > self._places[by]]:
             if (
                 by not in self._layers
@@ -118,7 +126,10 @@ class _Probe:
         )
 
     def _reach(self, node: fx.Node) -> tuple[list[fx.Node], list[Layer], list[Layer]]:
-        """The nodes back to the nearest layers, the layers that they read, and those of which they read the shape."""
+        """Walks back from a node to the nearest layers.
+
+        It returns the nodes on the way, the layers that they read, and the layers of which they read only the shape.
+        """
         nodes, inputs, measured = [node], dict[Layer, None](), dict[Layer, None]()
         for reader in nodes:
             for source in reader.all_input_nodes:
@@ -131,7 +142,10 @@ class _Probe:
         return sorted(nodes, key=self._places.__getitem__), list(inputs), list(measured)
 
     def _name_of(self, node: fx.Node) -> str:
-        """From the modules' paths. fx's own names may change with torch, and plans are kept."""
+        """Names a layer by its module's path.
+
+        Plans are saved, and fx's own names may change between releases of torch.
+        """
         if node.op == "call_module":
             return str(node.target)
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
@@ -140,7 +154,10 @@ class _Probe:
 
 @torch.no_grad()
 def _maps_samples(layer: Layer, inputs: list[Tensor]) -> bool:
-    """False if the first axis has two rows by chance, as in a stack of two. Refuses what ranks would get wrong."""
+    """Whether the output's first axis really is the samples, and not of length two by chance.
+
+    It raises for a layer that would give other results when the batch is split over ranks.
+    """
     others = [
         torch.cat([x[:1], (3 * torch.randn(x[1:].shape) + 1).to(x)]) if x.is_floating_point() else x.clone()
         for x in inputs
@@ -156,14 +173,14 @@ def _maps_samples(layer: Layer, inputs: list[Tensor]) -> bool:
     first, beside_others = (_replayed(layer, given)[0][0] for given in (inputs, others))
     if not torch.allclose(first, beside_others, rtol=1e-4, atol=1e-6, equal_nan=True):
         raise InputError(f"The layer {layer.name} mixes the samples of a batch, which only batch norm may do.")
-    # Loosely, since another batch size may take another kernel.
+    # The comparison is loose, since another batch size may use another kernel.
     if layer.measured and not is_random and (first - more[0]).norm() > 0.01 * first.norm():
         raise InputError(f"The layer {layer.name} computes with the number of samples, which differs between ranks.")
     return True
 
 
 def _replayed(layer: Layer, inputs: list[Tensor]) -> tuple[Tensor, bool]:
-    """The output, with the same random numbers at each call, and whether it drew any."""
+    """Runs a layer with the same random numbers at each call. Returns the output, and whether it drew any."""
     gpus = [inputs[0].device] if inputs[0].is_cuda else []
 
     def state() -> Tensor:

@@ -15,7 +15,7 @@ from fast_trainer.core._timeline import ended, span
 
 
 class StageTimer:
-    """Times stages. On a GPU it uses events, so that measuring does not make the host wait."""
+    """A stage timer adds up the time in each stage. On a GPU it uses events, so that the host need not wait."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -32,7 +32,7 @@ class StageTimer:
         return self._on_gpu(stage) if self._device.type == "cuda" else self.on_host(stage)
 
     def take_seconds(self) -> dict[str, float]:
-        """The time in each stage since the last call."""
+        """Returns the seconds in each stage since the last call."""
         for stage, start, end in self._events:
             end.synchronize()
             self._seconds[stage] += start.elapsed_time(end) / 1000
@@ -52,7 +52,7 @@ class StageTimer:
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:
-    """The highest use so far. Resident memory includes the mapped pages of the dataset."""
+    """Returns the highest memory use so far. Resident memory includes the mapped pages of the dataset."""
     peaks = {"peak_memory_bytes": peak_resident_bytes()}
     if device.type == "cuda":
         peaks["peak_device_bytes"] = torch.cuda.max_memory_allocated(device)

@@ -9,7 +9,10 @@ _LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
 def merit(scores: dict[str, Any], metric: str) -> tuple[float, float] | None:
-    """Orders results, higher being better. The loss breaks ties and stands in for an undefined metric."""
+    """Returns a key that is higher for better scores, or None if nothing was scored.
+
+    The loss breaks ties, and stands in for an undefined metric.
+    """
     if scores["count"] == 0:
         return None
     if scores[metric] is None:
@@ -19,17 +22,20 @@ def merit(scores: dict[str, Any], metric: str) -> tuple[float, float] | None:
 
 @dataclass
 class Standing:
-    """Folds in one epoch's record at a time, so a resumed run rebuilds it from its history."""
+    """A standing tracks the best epoch so far, the learning rate, and whether to stop early.
+
+    It takes one epoch's record at a time, so a resumed run rebuilds it from its history.
+    """
 
     config: LoopConfig
     metric: str
     best: dict[str, Any] | None = None
-    """The best epoch's record; the latest one where there is nothing to validate on."""
+    """The best epoch's record, or the latest one if there is nothing to validate on."""
     epochs_without_gain: int = 0
     lr_reductions: int = 0
 
     def add(self, record: dict[str, Any]) -> bool:
-        """Returns whether this epoch is the best so far."""
+        """Takes in an epoch's record, and returns whether that epoch is the best so far."""
         now = merit(record["valid"], self.metric)
         before = None if self.best is None else merit(self.best["valid"], self.metric)
         is_best = now is None or before is None or now > before

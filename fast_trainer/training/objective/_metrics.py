@@ -1,4 +1,4 @@
-"""scikit-learn's metrics for each task. One that the labels leave undefined is None."""
+"""The metrics of each task, as scikit-learn defines them. A metric that the labels leave undefined is None."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ Metrics = dict[str, float | None]
 
 
 def _sklearn() -> Any:
-    """Importing it takes a second on every rank, which accuracy does not need."""
+    """Imports scikit-learn on first use. The import takes a second on every rank, and accuracy does not need it."""
     from sklearn import metrics
 
     return metrics
@@ -17,7 +17,7 @@ def _sklearn() -> Any:
 
 def multiclass_metrics(y: np.ndarray, predicted: np.ndarray) -> Metrics:
     accuracy = float(np.mean(y == predicted))
-    # With one class an example, each miss is one false positive and one false negative.
+    # When each example has one class, a miss is one false positive and one false negative, so F1 equals accuracy.
     return {"accuracy": accuracy, "micro_f1": accuracy}
 
 
@@ -54,7 +54,7 @@ def _ranking_metrics(y: np.ndarray, logits: np.ndarray) -> Metrics:
 def _mean_over_columns(
     metric: Callable[[np.ndarray, np.ndarray], float], y: np.ndarray, outputs: np.ndarray, least_distinct: int
 ) -> float | None:
-    """As OGB's evaluators do: leaves out missing entries, and columns that cannot be scored."""
+    """Averages a metric over the columns. Like OGB's evaluators, it skips missing entries and unscorable columns."""
     values = []
     for truth, output in zip(y.T, outputs.T, strict=True):
         known = ~np.isnan(truth)

@@ -22,27 +22,29 @@ ClassWeights = str | Sequence[float] | None
 
 
 class Task(nn.Module):
+    """A task defines the loss, the scores and the metrics for one kind of label."""
+
     metric_names: ClassVar[tuple[str, ...]]
-    """The first selects the best epoch unless the user chooses another."""
+    """The first metric selects the best epoch, unless the user chooses another."""
 
     def __init__(self, num_outputs: int) -> None:
         super().__init__()
         self.num_outputs = num_outputs
 
     def adapt(self, training_labels: np.ndarray, class_weights: ClassWeights) -> None:
-        """Takes what the loss needs from the training split."""
+        """Sets up the loss from the training labels, for example its class weights or the targets' scale."""
         raise NotImplementedError
 
     def loss(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss and the summed label weight, which add up across batches."""
+        """Returns the summed loss and the summed label weight, both of which add up across batches."""
         raise NotImplementedError
 
     def scores(self, outputs: Tensor) -> Tensor:
-        """Probabilities, or values in the targets' own units."""
+        """Converts outputs to probabilities, or to values in the targets' own units."""
         raise NotImplementedError
 
     def for_metrics(self, outputs: Tensor) -> Tensor:
-        """The least that `metrics` needs, since it is kept for a whole split."""
+        """Reduces outputs to the least that `metrics` needs, since the result is kept for a whole split."""
         return outputs
 
     def metrics(self, y: np.ndarray, kept: np.ndarray) -> Metrics:
@@ -50,6 +52,8 @@ class Task(nn.Module):
 
 
 class _WeightedTask(Task):
+    """This is the base class of tasks whose loss can weight each class or label."""
+
     weights: Tensor
 
     def __init__(self, num_outputs: int) -> None:
@@ -69,6 +73,8 @@ class _WeightedTask(Task):
 
 
 class Multiclass(_WeightedTask):
+    """In this task each example has one of several classes, and the loss is cross-entropy."""
+
     metric_names: ClassVar[tuple[str, ...]] = ("accuracy", "micro_f1")
 
     def _balanced(self, training_labels: np.ndarray) -> np.ndarray:
@@ -91,6 +97,8 @@ class Multiclass(_WeightedTask):
 
 
 class Binary(Multiclass):
+    """This task has two classes, of which class 1 is the positive one."""
+
     metric_names = ("auroc", "pr_auc", "accuracy", "micro_f1", "binary_f1")
 
     def for_metrics(self, outputs: Tensor) -> Tensor:
@@ -101,6 +109,8 @@ class Binary(Multiclass):
 
 
 class Multilabel(_WeightedTask):
+    """In this task each example has several 0/1 labels. NaN marks a label that is not known."""
+
     metric_names = ("auroc", "pr_auc", "micro_f1")
 
     def _balanced(self, training_labels: np.ndarray) -> np.ndarray:
@@ -120,7 +130,7 @@ class Multilabel(_WeightedTask):
 
 
 class Regression(Task):
-    """The model predicts standardised targets, so one learning rate suits any unit."""
+    """This task predicts numbers. The targets are standardised, so one learning rate suits any unit."""
 
     metric_names = ("rmse", "mae")
     mean: Tensor

@@ -14,18 +14,23 @@ from fast_trainer.sampling._keys import SAMPLER_VERSION
 
 @dataclass
 class EpochTotals:
+    """These are the running totals of the epoch in progress."""
+
     step: int = 0
     loss: float = 0.0
     weight: float = 0.0
     seconds: float = 0.0
     stage_seconds: dict[str, float] = field(default_factory=dict)
     traffic: dict[str, int] = field(default_factory=dict)
-    """Over all ranks."""
+    """The traffic is summed over all ranks."""
 
 
 @dataclass
 class Checkpoint:
-    """Random state is absent on purpose: every draw follows from the seed, epoch and step."""
+    """A checkpoint holds everything that is needed to resume a trial.
+
+    It has no random state, because every draw follows from the seed, epoch and step.
+    """
 
     history: list[dict[str, Any]]
     """A record for each finished epoch."""

@@ -28,17 +28,17 @@ from fast_trainer.training.loop._config import FREE_ON_RESUME, LoopConfig
 
 FORMAT_VERSION = 1
 STREAMS, IMAGES = "streams", "images"
-"""The tasks in the records of runs without a graph."""
+"""A run without a graph records one of these as its task."""
 
 Config = TypeVar("Config", bound=LoopConfig)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
-    """What the weights were trained on, and how to read their outputs."""
+    """A run record says what the weights were trained on, and how to read their outputs."""
 
     dataset: str | None
-    """None for a dataset that was never saved."""
+    """The dataset's path, or None for a dataset that was never saved."""
     fingerprint: str
     model: str
     num_features: int = 0
@@ -48,12 +48,12 @@ class RunRecord:
     task: str
     class_names: list[str]
     plan: dict[str, Any] | None = None
-    """What a CNN's plan must keep when the run is resumed."""
+    """The settings of a CNN's plan that must stay the same when the run is resumed."""
     versions: dict[str, str]
 
 
 class TrialFolder:
-    """The results of one trial. A summary marks it as finished."""
+    """A trial folder holds the result files of one trial. The trial is finished once it has a summary."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -78,6 +78,8 @@ class TrialFolder:
 
 
 class RunFolder(TrialFolder):
+    """A run folder holds a run's record, options and results. Several trials each get a folder inside it."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.record = path / "run.json"
@@ -90,7 +92,10 @@ class RunFolder(TrialFolder):
         return self.record.is_file() and any(trial.checkpoint.is_file() for trial in self.trials_on_disk())
 
     def was_started_since(self, moment: float | None) -> bool:
-        """A restarted job resumes its own run, but must not take over an older one."""
+        """Whether the run was started at or after `moment`.
+
+        A restarted job resumes its own run, but not an older one.
+        """
         return moment is not None and self.record.is_file() and self.record.stat().st_ctime >= moment
 
     def check_usable(self, resume: bool, overwrite: bool) -> None:
@@ -137,12 +142,12 @@ class RunFolder(TrialFolder):
                 shutil.copyfile(source, partial)
 
     def trials_on_disk(self) -> list[TrialFolder]:
-        """The run itself comes first."""
+        """Returns the run's own folder, followed by the numbered trial folders that exist."""
         numbered = [path for path in self.path.glob("trial-*") if re.fullmatch(r"trial-\d+", path.name)]
         return [self, *(TrialFolder(path) for path in numbered if path.is_dir())]
 
     def _remove_results(self, everything: bool, summaries: bool) -> None:
-        """Leaves any files that the user put in the folder."""
+        """Removes unfinished writes and the chosen results, but no files that the user put in the folder."""
         for trial in self.trials_on_disk():
             doomed = [trial.summary] if summaries else []
             doomed += [trial.checkpoint, trial.weights, trial.metrics, trial.trace] if everything else []

@@ -10,7 +10,7 @@ _SPLITS = ("valid", "test")
 
 
 def best_trial(summaries: list[dict[str, Any]]) -> int:
-    """The first of those with the best validation score."""
+    """Returns the index of the first trial with the best validation score."""
     merits = [merit(summary["valid"], summary["selected_by"]) or (0.0, 0.0) for summary in summaries]
     return merits.index(max(merits))
 
