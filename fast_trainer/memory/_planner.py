@@ -18,7 +18,7 @@ from fast_trainer.memory._plan import Plan
 from fast_trainer.memory._planning import least_limit, make_plan, policies_for
 from fast_trainer.memory._quirks import uncompiled
 from fast_trainer.memory._residency import Residency
-from fast_trainer.memory._step import Step
+from fast_trainer.memory._step import StepWatcher
 from fast_trainer.memory._storages import Storages
 from fast_trainer.memory._swapping import SwapSpace, measure_swap_rate
 from fast_trainer.memory._trace import Trace
@@ -79,7 +79,7 @@ class Planner:
         self._residency.begin_step()
         self._is_stepping = True
         try:
-            with uncompiled(), Step(ledger, storages, guide, is_timed).watching():
+            with uncompiled(), StepWatcher(ledger, storages, guide, is_timed).watching():
                 yield
         finally:
             self._is_stepping = False

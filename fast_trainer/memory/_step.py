@@ -47,7 +47,7 @@ class _Operands(NamedTuple):
     statistics: list[Tensor]
 
 
-class Step(TorchDispatchMode):
+class StepWatcher(TorchDispatchMode):
     """This dispatch mode sees every operator and saved tensor of one real step, and reports them to the ledger."""
 
     def __init__(self, ledger: Ledger, storages: Storages, guide: Guide, takes_times: bool) -> None:
@@ -56,7 +56,7 @@ class Step(TorchDispatchMode):
         self._ledger, self._storages, self._guide, self._takes_times = ledger, storages, guide, takes_times
         self._thread: int | None = threading.get_ident()
         self._admitted = 0
-        _steps.add(self)
+        _watchers.add(self)
         # Tickets can be dropped at any moment, even while the ledger is at work, so they are queued here.
         self._dropped: list[int] = []
         self._unread: set[int] = set()
@@ -273,13 +273,13 @@ class Step(TorchDispatchMode):
         self._guide.observe(operator)
 
 
-_steps: "weakref.WeakSet[Step]" = weakref.WeakSet()
+_watchers: "weakref.WeakSet[StepWatcher]" = weakref.WeakSet()
 
 
 def _stop_watching() -> None:
     """Stops the watching in a forked process, such as a loader's worker, which inherits the mode and the swap file."""
-    for step in _steps:
-        step._thread = None
+    for watcher in _watchers:
+        watcher._thread = None
 
 
 os.register_at_fork(after_in_child=_stop_watching)

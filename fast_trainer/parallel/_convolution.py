@@ -135,7 +135,7 @@ class _Halos(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, anchor: Tensor, route: Route) -> tuple[Tensor, ...]:
         rank = route.grid._job.rank
         sends, receives = (
-            [block for block in blocks if block.peer != rank] for blocks in (route.sends, route.receives)
+            [each for each in segments if each.peer != rank] for segments in (route.sends, route.receives)
         )
         ctx.route = Route(route.grid, sends, receives, route.shape, route.dtype)
         return x.view_as(x), *swap(ctx.route, [x[slices_of(place)] for _, place in sends], x.device)

@@ -8,7 +8,7 @@ from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import whole
 from fast_trainer.parallel._census import take_census
 from fast_trainer.parallel._grid import Grid, check_open
-from fast_trainer.parallel._transfer import NOTHING, Block, Route, move, nothing, route_between
+from fast_trainer.parallel._transfer import NOTHING, Route, Segment, move, nothing, route_between
 
 
 def repartition(x: Tensor, source: Grid, destination: Grid) -> Tensor:
@@ -105,7 +105,7 @@ def _send_whole(x: Tensor, source: Grid, destination: Grid, pairs: list[tuple[in
     if any(shapes.setdefault(receiver, census.shapes[sender]) != census.shapes[sender] for sender, receiver in pairs):
         raise InputError(f"Tiles that are summed need one shape; by rank, they have {census.shapes}.")
     moves = [(a, b, tuple(map(range, census.shapes[a]))) for a, b in sorted(pairs) if all(census.shapes[a])]
-    sends = [Block(receiver, box) for sender, receiver, box in moves if sender == rank]
-    receives = [Block(sender, box) for sender, receiver, box in moves if receiver == rank]
+    sends = [Segment(receiver, box) for sender, receiver, box in moves if sender == rank]
+    receives = [Segment(sender, box) for sender, receiver, box in moves if receiver == rank]
     shape = shapes.get(rank, (*x.shape[:1], 0) if keep_batch else NOTHING)
     return move(x, Route(source, sends, receives, shape, census.dtype), census.requires_grad)

@@ -17,7 +17,7 @@ NOTHING = (0,)
 """The shape on a rank that holds no tile."""
 
 
-class Block(NamedTuple):
+class Segment(NamedTuple):
     """A segment is a box of this rank's tensor that goes to, or comes from, one peer."""
 
     peer: int
@@ -30,8 +30,8 @@ class Route:
     """A route is one rank's side of a movement, with at most one segment to and from each rank."""
 
     grid: Grid
-    sends: Sequence[Block]
-    receives: Sequence[Block]
+    sends: Sequence[Segment]
+    receives: Sequence[Segment]
     shape: tuple[int, ...]
     dtype: torch.dtype
     fill: float | None = None
@@ -45,9 +45,9 @@ def route_between(census: Census, held: Mapping[int, Box], wanted: Mapping[int, 
     """Returns the route by which each rank gets the box that it wants from the ranks that hold parts of it."""
     rank = census.grid._job.rank
 
-    def overlaps(own: Box | None, others: Mapping[int, Box]) -> list[Block]:
+    def overlaps(own: Box | None, others: Mapping[int, Box]) -> list[Segment]:
         places = {} if own is None else {peer: _overlap(own, others[peer]) for peer in sorted(others)}
-        return [Block(peer, place) for peer, place in places.items() if all(place)]
+        return [Segment(peer, place) for peer, place in places.items() if all(place)]
 
     shape = shape_of(wanted[rank]) if rank in wanted else NOTHING
     return Route(
