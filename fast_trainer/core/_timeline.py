@@ -43,7 +43,7 @@ def is_recording() -> bool:
     return bool(_recordings)
 
 
-def ended(name: str, started: float, track: str = "step") -> float:
+def record_span(name: str, started: float, track: str = "step") -> float:
     """Records a span from `started`, a reading of `time.perf_counter`, until now, and returns its seconds.
 
     Spans on the same track must nest or follow each other.
@@ -60,7 +60,7 @@ def span(name: str, track: str = "step") -> Iterator[None]:
     """Records the body as a span."""
     started = time.perf_counter()
     yield
-    ended(name, started, track)
+    record_span(name, started, track)
 
 
 def write_timeline(path: Path, by_rank: list[list[Span]]) -> None:

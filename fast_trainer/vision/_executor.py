@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fast_trainer.core._batch import Batch
-from fast_trainer.core._timeline import ended, is_recording, span
+from fast_trainer.core._timeline import is_recording, record_span, span
 from fast_trainer.distributed._batch_norm import normalise_across_ranks
 from fast_trainer.distributed._job import Job
 from fast_trainer.parallel._census import Census
@@ -110,7 +110,7 @@ class Executor(GradientReducer):
         if self._job.rank not in self._placements[layer].ranks:
             return None
         if is_recording():
-            self._chain.on_return(lambda: ended(layer.name, self._returned_at))
+            self._chain.on_return(lambda: record_span(layer.name, self._returned_at))
         with span(layer.name):
             out = self._calls[layer](*inputs)
         if is_recording():

@@ -11,7 +11,7 @@ import torch
 
 from fast_trainer.core._machine import peak_resident_bytes
 from fast_trainer.core._progress import progress_bar
-from fast_trainer.core._timeline import ended, span
+from fast_trainer.core._timeline import record_span, span
 
 
 class StageTimer:
@@ -26,7 +26,7 @@ class StageTimer:
     def on_host(self, stage: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self._seconds[stage] += ended(stage, started)
+        self._seconds[stage] += record_span(stage, started)
 
     def on_device(self, stage: str) -> contextlib.AbstractContextManager[None]:
         return self._on_gpu(stage) if self._device.type == "cuda" else self.on_host(stage)
