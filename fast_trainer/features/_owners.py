@@ -10,7 +10,7 @@ import numpy as np
 
 from fast_trainer import _native
 from fast_trainer.core._errors import InputError
-from fast_trainer.core._timeline import ended
+from fast_trainer.core._timeline import record_span
 from fast_trainer.data._arrays import native_table, rows_per_chunk
 from fast_trainer.data._features import Features
 from fast_trainer.data._graph import index_dtype
@@ -101,7 +101,7 @@ class Owners:
             answers = self._first_hop.partial_sums(self._answers, self._table, self._first_own, sums_asked.nodes, hop)
             counts = (sums_asked.counts, batch.plan.sum_counts())
             sums = self._trade(answers, *counts, 4 * self._width, self._sum_arrivals).view(np.float32)
-        return Fetched(*batch, rows, sums, ended("exchange", started, "exchange"))
+        return Fetched(*batch, rows, sums, record_span("exchange", started, "exchange"))
 
     def _swap_counts(self, counts: np.ndarray) -> np.ndarray:
         theirs = np.empty_like(counts)

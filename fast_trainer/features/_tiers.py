@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.core._timeline import ended
+from fast_trainer.core._timeline import record_span
 from fast_trainer.features._owners import Fetched
 from fast_trainer.features._pipeline import Pipeline, Stopped
 from fast_trainer.features._remote import RemoteRows
@@ -60,4 +60,4 @@ class FeatureTiers:
     def _gather(self, sample: Sampled, fetched: Fetched | None = None) -> Gathered:
         started = time.perf_counter()
         rows = self._assemble(sample, fetched)
-        return Gathered(sample, rows, {"gather": ended("gather", started, "gather")}, {})
+        return Gathered(sample, rows, {"gather": record_span("gather", started, "gather")}, {})

@@ -17,7 +17,7 @@ from fast_trainer.cache._ranking import capacity_of, ranking_of
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._machine import usable_memory
-from fast_trainer.core._timeline import ended
+from fast_trainer.core._timeline import record_span
 from fast_trainer.data._contents import Contents
 from fast_trainer.data._graph import Graph
 from fast_trainer.features._assembly import HostAssembler
@@ -78,7 +78,7 @@ class _Decoder:
     def fetched(self, batches: Iterator[Planned], num_steps: int, together: int) -> Generator[Fetched, None, None]:
         for batch in batches:
             started, rows = time.perf_counter(), self.rows_of(batch.plan.requests())
-            yield Fetched(*batch, rows, rows[:0], ended("decode", started, "decode"))
+            yield Fetched(*batch, rows, rows[:0], record_span("decode", started, "decode"))
 
 
 def check_decodable(images: Images, nodes: np.ndarray, num_threads: int) -> None:
