@@ -17,7 +17,7 @@ AddUp = Callable[[Tensor], Any]
 
 
 def _over_all_ranks(values: Tensor) -> None:
-    current_job().meetings += 1
+    current_job().note_collective()
     dist.all_reduce(values)
 
 

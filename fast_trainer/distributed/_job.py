@@ -25,8 +25,7 @@ class Job:
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self.meetings = 0
-        """How often this rank has come to wait for the others. A rank that hangs falls behind."""
+        self._collectives_reached = 0
         self._tags = count()
         self._groups: dict[tuple[int, ...], Any] = {}
 
@@ -34,11 +33,23 @@ class Job:
     def is_leader(self) -> bool:
         return self.rank == 0
 
+    @property
+    def collectives_reached(self) -> int:
+        """How many collectives this rank has reached. After a timeout, the rank with the fewest is blamed."""
+        return self._collectives_reached
+
+    def note_collective(self) -> None:
+        """Counts a point at which this rank is about to wait for others, so that a hang is blamed on the right rank.
+
+        Call it before communicating through torch or a channel directly. The job's own collectives call it themselves.
+        """
+        self._collectives_reached += 1
+
     def gather(self, value: T) -> list[T]:
         """Returns every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            self.meetings += 1
+            self.note_collective()
             dist.all_gather_object(values, value, self._control)
         return values
 
@@ -46,7 +57,7 @@ class Job:
         """Returns every rank's value on rank 0, and an empty list on the other ranks."""
         values = [value] * self.size
         if self.size > 1:
-            self.meetings += 1
+            self.note_collective()
             dist.gather_object(value, values if self.is_leader else None, 0, self._control)
         return values if self.is_leader else []
 
@@ -60,7 +71,7 @@ class Job:
                 outcome[0] = action()
             except InputError as error:
                 outcome[1] = error
-        self.meetings += 1
+        self.note_collective()
         dist.broadcast_object_list(outcome, 0, self._control)
         if outcome[1] is not None:
             raise outcome[1]
@@ -70,7 +81,7 @@ class Job:
         """Starts summing `values` over all ranks, and returns a function that waits for the sums."""
         if self.size == 1:
             return lambda: list(values)
-        self.meetings += 1
+        self.note_collective()
         sums = torch.tensor(values, dtype=torch.int64)
         work = dist.all_reduce(sums, group=self._control, async_op=True)
 
@@ -94,7 +105,7 @@ class Job:
     def group(self, ranks: tuple[int, ...]) -> Any:
         """Returns a process group of some ranks, for any device. Ranks outside the group must make the call too."""
         if ranks not in self._groups:
-            self.meetings += 1
+            self.note_collective()
             self._groups[ranks] = dist.new_group(list(ranks), timeout=world_timeout())
         return self._groups[ranks]
 
@@ -116,7 +127,7 @@ class Job:
         return self._new_host_group()
 
     def _new_host_group(self) -> Any:
-        self.meetings += 1
+        self.note_collective()
         return dist.new_group(backend="gloo", timeout=world_timeout())
 
 

@@ -70,7 +70,7 @@ class Watch:
     def _answer_if_asked(self) -> None:
         """Answers a roll call, once, with the number of collectives that this rank has reached."""
         if not self._has_answered and self._store.check(["roll-call"]):
-            self._store.set(f"meetings/{self._rank}", str(self.job.meetings))
+            self._store.set(f"collectives/{self._rank}", str(self.job.collectives_reached))
             self._has_answered = True
 
     def _judge(self, error: BaseException) -> Verdict:
@@ -83,7 +83,7 @@ class Watch:
             return own_verdict(self._rank, error)
         self._store.set("roll-call", "1")
         self._answer_if_asked()
-        keys, deadline = [f"meetings/{rank}" for rank in range(self._size)], time.monotonic() + _ROLL_CALL_SECONDS
+        keys, deadline = [f"collectives/{rank}" for rank in range(self._size)], time.monotonic() + _ROLL_CALL_SECONDS
         # Wait the full time even if all have answered, since a rank may be about to post its own verdict.
         while time.monotonic() < deadline:
             if (verdict := read_verdict(self._store)) is not None:
@@ -91,8 +91,8 @@ class Watch:
             time.sleep(POLL_SECONDS)
         if silent := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:
             return Verdict(FAILED, f"{named(silent)} did not answer: killed, stopped, never started or cut off")
-        meetings = [int(self._store.get(key)) for key in keys]
-        behind = [rank for rank, count in enumerate(meetings) if count == min(meetings)]
+        reached = [int(self._store.get(key)) for key in keys]
+        behind = [rank for rank, count in enumerate(reached) if count == min(reached)]
         if self._rank in behind:
             return own_verdict(self._rank, error)
         return Verdict(

@@ -58,7 +58,7 @@ def take_census(x: Tensor, grid: Grid, *listeners: Grid) -> Census | None:
         *shape,
     )
     if grid._channel is not None:
-        job.meetings += 1
+        job.note_collective()
         sent = [
             facts[job.rank, : None if job.rank in grid.ranks and rank in concerned else 0] for rank in range(job.size)
         ]

@@ -67,7 +67,7 @@ class Executor(GradientReducer):
         self._gaps.begin_step(self._count)
         tiles: dict[tuple[Layer, Placement], Tensor | None] = {}
         for layer, placement in self._placements.items():
-            self._job.meetings += 1
+            self._job.note_collective()
             keys = [(source, placement) for source in layer.inputs]
             inputs = [tiles.pop(key) if self._last_readers[key] is layer else tiles[key] for key in keys]
             out = self._computed(layer, inputs) if inputs else batch.x.to(layer.dtype)
@@ -88,7 +88,7 @@ class Executor(GradientReducer):
         (loss / self._count).backward()
         totals = torch.stack([loss.detach(), weight])
         if self._job.size > 1:
-            self._job.meetings += 1
+            self._job.note_collective()
             waits = [dist.all_reduce(totals, async_op=True).wait, *(bucket.finish for bucket in self._buckets)]
             self._gaps.wait(lambda: [wait() for wait in waits])
         return totals

@@ -67,7 +67,7 @@ class Holdings:
     @torch.no_grad()
     def align(self) -> None:
         """Brings every rank's whole model up to date, by broadcasting each part from a rank that holds it."""
-        self._job.meetings += 1
+        self._job.note_collective()
         for holding in self._of.values():
             is_everywhere = list(holding.parts.values()) == [()] * self._job.size
             for rank, part in () if is_everywhere else holding.sources.items():
