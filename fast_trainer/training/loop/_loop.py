@@ -116,7 +116,7 @@ class Loop:
         self._counted_until = time.perf_counter()
         with closing(self._trial.source._batches(len(self._history), self._current.step)) as batches:
             while True:
-                self._trial.job.meetings += 1
+                self._trial.job.note_collective()
                 with self._timer.on_host("wait"):
                     batch = next(batches, None)
                 if batch is None:

@@ -86,7 +86,7 @@ class DataParallel(GradientReducer):
         known = inspect.signature(DistributedDataParallel).parameters
         buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
         options: dict[str, Any] = {buffers: False, "find_unused_parameters": may_skip_parameters}
-        job.meetings += 1
+        job.note_collective()
         self._share = _Share(job, torch.tensor(False))
         self._parallel = DistributedDataParallel(
             _Loss(learner, may_skip_parameters), gradient_as_bucket_view=True, **options
@@ -100,7 +100,7 @@ class DataParallel(GradientReducer):
     def backward(self, loss: Tensor, weight: Tensor) -> Tensor:
         totals = torch.stack([loss.detach(), weight])
         self._share.is_empty = weight == 0
-        self._job.meetings += 1
+        self._job.note_collective()
         summing = dist.all_reduce(totals, async_op=True)
         loss.backward()
         summing.wait()
@@ -110,7 +110,7 @@ class DataParallel(GradientReducer):
         return totals
 
     def align(self) -> None:
-        self._job.meetings += 1
+        self._job.note_collective()
         for buffer in self._learner.buffers():
             packed = buffer.contiguous()
             dist.broadcast(packed, 0)
@@ -118,7 +118,7 @@ class DataParallel(GradientReducer):
 
 
 def _sum_bucket(share: _Share, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    share.job.meetings += 1
+    share.job.note_collective()
     # A mean over no examples may have left NaN.
     bucket.buffer().masked_fill_(share.is_empty, 0)
     return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
