@@ -60,7 +60,7 @@ class Batch(dict[str, Any]):
         """Splits the examples into `count` even shares. A stream without a row for each example goes to every share."""
         if "blocks" in self:
             raise InputError("A sampled graph cannot be cut; the loader gives each rank its own.")
-        book = RangePartitionBook.even(self._count(), count)
+        book = RangePartitionBook.even(count_examples(self), count)
         return [Batch(_share(self, book[k], book.total), batch_size=book.sizes[k]) for k in range(count)]
 
     @classmethod
@@ -69,14 +69,16 @@ class Batch(dict[str, Any]):
 
         A value that is the same object in all shares is taken once, and other scalars are stacked.
         """
-        size = sum(share._count() for share in shares)
+        size = sum(count_examples(share) for share in shares)
         return cls(_joined([{**share, "batch_size": None} for share in shares], _concatenated, ""), batch_size=size)
 
-    def _count(self) -> int:
-        lengths = (len(value) for value in self.values() if isinstance(value, torch.Tensor) and value.ndim)
-        if (count := self.get("batch_size", next(lengths, None))) is None:
-            raise InputError("The batch has neither a tensor nor a batch_size to count its examples by.")
-        return int(count)
+
+def count_examples(batch: Batch) -> int:
+    """Returns the batch's `batch_size`, or else the length of its first tensor that has an axis."""
+    lengths = (len(value) for value in batch.values() if isinstance(value, torch.Tensor) and value.ndim)
+    if (count := batch.get("batch_size", next(lengths, None))) is None:
+        raise InputError("The batch has neither a tensor nor a batch_size to count its examples by.")
+    return int(count)
 
 
 def _joined(parts: Sequence[Any], join: Callable[[Sequence[Any]], Any], path: str) -> Any:

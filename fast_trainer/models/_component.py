@@ -68,10 +68,11 @@ class Component(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and not self._is_frozen)
 
-    def _restore(self) -> None:
-        """Undoes a reset of weights that were given, not drawn."""
-        if self._start is not None:
-            self.module.load_state_dict(self._start)
+
+def restore_given_weights(component: Component) -> None:
+    """Puts back the weights that a frozen or loaded component started with, after a reset has drawn new ones."""
+    if component._start is not None:
+        component.module.load_state_dict(component._start)
 
 
 def _declared(module: nn.Module, what: str, given: Declaration | None) -> dict[str, Stream]:

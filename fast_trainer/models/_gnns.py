@@ -54,6 +54,11 @@ class LayeredModel(nn.Module):
         return self.head(outputs)
 
 
+def hidden_and_dropout(model: LayeredModel) -> tuple[int, float]:
+    """Returns the hidden width and the dropout rate of a built-in model."""
+    return model._hidden_channels, model._dropout.p
+
+
 class _PlainStack(LayeredModel):
     """This model stacks convolutions with ReLU and dropout between them. The last one gives the result."""
 

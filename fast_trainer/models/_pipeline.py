@@ -3,7 +3,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fast_trainer.core._batch import Batch
+from fast_trainer.core._batch import Batch, count_examples
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.models._component import Component, as_declared
 from fast_trainer.models._streams import Stream, fits, stream_of, streams_of
@@ -64,21 +64,27 @@ class Pipeline(nn.Module):
         _run(self._named(), streams)
         return Batch(**{k: v for k, v in streams.items() if isinstance(v, Tensor)}) if is_replica else streams
 
-    def _only(self, wanted: str, batch: Batch) -> Any:
-        """Runs just what one stream depends on. A loss may need labels that prediction lacks."""
-        needed, components = {wanted}, list[tuple[str, Any]]()
-        for owner, component in reversed(self._named()):
-            if needed.intersection(dict(component._adds)):
-                needed.update(dict(component._reads))
-                components.insert(0, (owner, component))
-        _run(components, streams := Batch(**batch))
-        return streams[wanted]
-
     def _named(self) -> list[tuple[str, Any]]:
         return list(self.components.items())
 
-    def _added(self) -> list[str]:
-        return [name for _, component in self._named() for name, _ in component._adds]
+
+def compute_stream(pipeline: Pipeline, wanted: str, batch: Batch) -> Any:
+    """Returns one stream, running only the components that it depends on.
+
+    Prediction uses this, because a loss component may read labels that the batch lacks.
+    """
+    needed, components = {wanted}, list[tuple[str, Any]]()
+    for owner, component in reversed(pipeline._named()):
+        if needed.intersection(dict(component._adds)):
+            needed.update(dict(component._reads))
+            components.insert(0, (owner, component))
+    _run(components, streams := Batch(**batch))
+    return streams[wanted]
+
+
+def added_streams(pipeline: Pipeline) -> list[str]:
+    """Returns the names of the streams that the pipeline's components add."""
+    return [name for _, component in pipeline._named() for name, _ in component._adds]
 
 
 def _run(components: list[tuple[str, Any]], streams: Batch) -> None:
@@ -120,4 +126,4 @@ def _as_share(batch: Mapping[str, Any]) -> Batch:
     if "blocks" in batch:
         raise InputError("DataParallel cannot cut a sampled graph; use DistributedDataParallel.")
     share = Batch(**{name: value for name, value in batch.items() if name != "batch_size"})
-    return share.add(batch_size=share._count()) if "batch_size" in batch else share
+    return share.add(batch_size=count_examples(share)) if "batch_size" in batch else share

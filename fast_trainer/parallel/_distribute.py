@@ -7,7 +7,7 @@ from fast_trainer.distributed._job import current_job
 from fast_trainer.parallel._batch_norm import SplitBatchNorm
 from fast_trainer.parallel._convolution import SplitConvolution
 from fast_trainer.parallel._grid import Grid, check_open, slices_of
-from fast_trainer.parallel._layer import SplitLayer
+from fast_trainer.parallel._layer import SplitLayer, layouts_of
 from fast_trainer.parallel._linear import SplitLinear
 from fast_trainer.parallel._loss import ELEMENTWISE, OVER_CLASSES, SplitLoss
 from fast_trainer.parallel._pooling import SplitPooling
@@ -49,7 +49,7 @@ def state_dict(model: nn.Module) -> dict[str, Tensor]:
     """Returns the state dict that the unsplit model would have, on the host of every rank. All ranks must call it."""
     whole = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     for path, layer in model.named_modules(remove_duplicate=False):
-        for name, (shape, boxes) in layer._layouts.items() if isinstance(layer, SplitLayer) else ():
+        for name, (shape, boxes) in layouts_of(layer).items() if isinstance(layer, SplitLayer) else ():
             key = f"{path}.{name}".removeprefix(".")
             tiles = current_job().gather(whole[key])
             whole[key] = whole[key].new_empty(shape)

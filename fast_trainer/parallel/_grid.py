@@ -112,6 +112,11 @@ class Grid:
         return grid
 
 
+def set_wait_hook(grid: Grid, hook: Callable[[Callable[[], Any]], Any]) -> None:
+    """Passes each of the grid's waits for other ranks to `hook`, as a function that `hook` must call."""
+    grid._wait = hook
+
+
 def _are_sizes(sizes: Sequence[Any] | None, count: int) -> bool:
     return sizes is None or (len(sizes) == count and sum(whole(0)("A tile's size", size) for size in sizes) > 0)
 

@@ -18,7 +18,6 @@ class SplitLayer(nn.Module):
         super().__init__()
         self._grid, self._output_grid, self._rank = grid, output_grid, grid._job.rank
         self._layouts: dict[str, tuple[tuple[int, ...], Mapping[int, Box]]] = {}
-        """For each parameter and buffer, this has its whole shape and the box that each rank holds."""
 
     def _keep(self, module: nn.Module, name: str, holders: Mapping[int, Box]) -> None:
         """Registers this rank's part of a parameter or buffer of `module`, with rank 0's values.
@@ -42,6 +41,11 @@ class SplitLayer(nn.Module):
         for grid in (self._grid, self._output_grid):
             if len(grid.shape) != count:
                 raise InputError(f"{type(module).__name__} needs grids of {count} axes, batch first, not {grid}.")
+
+
+def layouts_of(layer: SplitLayer) -> Mapping[str, tuple[tuple[int, ...], Mapping[int, Box]]]:
+    """Returns, for each parameter and buffer, its whole shape and the box that each rank holds."""
+    return layer._layouts
 
 
 def channel_holders(grid: Grid, channels: int) -> dict[int, Box]:

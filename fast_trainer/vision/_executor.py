@@ -19,7 +19,7 @@ from fast_trainer.distributed._batch_norm import normalise_across_ranks
 from fast_trainer.distributed._job import Job
 from fast_trainer.parallel._census import Census
 from fast_trainer.parallel._distribute import distribute
-from fast_trainer.parallel._grid import Grid
+from fast_trainer.parallel._grid import Grid, set_wait_hook
 from fast_trainer.parallel._layer import SplitLayer
 from fast_trainer.parallel._transfer import NOTHING, move, route_between
 from fast_trainer.training.loop._reducers import GradientReducer, OptimizerState
@@ -166,7 +166,7 @@ class Executor(GradientReducer):
 
     def _new_grid(self, ranks: Sequence[int], shape: Sequence[int]) -> Grid:
         grid = Grid(ranks, shape)
-        grid._wait = self._gaps.wait
+        set_wait_hook(grid, self._gaps.wait)
         return grid
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fast_trainer.core._batch import map_tensors
 from fast_trainer.distributed._job import Job
 from fast_trainer.parallel._grid import slices_of
-from fast_trainer.parallel._layer import SplitLayer
+from fast_trainer.parallel._layer import SplitLayer, layouts_of
 from fast_trainer.training.loop._reducers import OptimizerState
 from fast_trainer.vision._layers import Layer
 from fast_trainer.vision._placement import Placement
@@ -46,7 +46,7 @@ class Holdings:
 
     def lend(self, module: nn.Module, split: SplitLayer) -> None:
         """Makes the split layer's tensors views of the module's."""
-        for name, (_, boxes) in split._layouts.items():
+        for name, (_, boxes) in layouts_of(split).items():
             if (holding := self._of.get(getattr(module, name))) is not None:
                 holding.parts = {rank: slices_of(box) for rank, box in boxes.items()}
                 if self._job.rank in boxes:
