@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from torch.utils.data import DistributedSampler
 
-from fast_trainer.core._batch import Batch
+from fast_trainer.core._batch import Batch, count_examples
 from fast_trainer.core._errors import InputError, TrainingError, shown
 from fast_trainer.data._splits import STANDARD_SPLITS
 from fast_trainer.distributed._job import Job, current_job
-from fast_trainer.models._pipeline import Pipeline, is_loss
+from fast_trainer.models._pipeline import Pipeline, added_streams, is_loss
 from fast_trainer.models._streams import streams_of
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.training._config import TrainConfig
@@ -131,7 +131,7 @@ class StreamProblem:
     def prepare(self, learner: _Learner, device: torch.device) -> None:
         pipeline: Any = learner.eval().model
         pipeline.check(self._first_batch())
-        if not any(map(is_loss, pipeline._added())):
+        if not any(map(is_loss, added_streams(pipeline))):
             raise InputError("The pipeline adds no stream called loss or loss_NAME, so there is nothing to lower.")
         with torch.no_grad():
             learner.loss(self._first_batch().to(device))
@@ -183,7 +183,7 @@ def _share_of(batch: Batch, job: Job) -> Batch:
 
 
 def _weight_of(batch: Batch) -> int:
-    return 0 if "_is_filler" in batch else batch._count()
+    return 0 if "_is_filler" in batch else count_examples(batch)
 
 
 def _sums_of(streams: Batch, size: int) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import PathLike
 from fast_trainer.core._registry import PLUGIN_PREFIX, absolute_name
 from fast_trainer.data._dataset import Dataset
-from fast_trainer.models._gnns import LayeredModel
+from fast_trainer.models._gnns import LayeredModel, hidden_and_dropout
 from fast_trainer.models._pipeline import Pipeline
 from fast_trainer.models._pipeline_spec import PIPELINE, with_absolute_paths
 from fast_trainer.models._registry import BUILT_IN_MODELS
@@ -88,7 +88,8 @@ def _with_model(config: TrainConfig, model: nn.Module | str | None) -> TrainConf
     home, name = type(model).__module__.replace("__mp_main__", "__main__"), type(model).__qualname__
     for built_in, location in BUILT_IN_MODELS.items():
         if location == f"{home}:{name}" and isinstance(model, LayeredModel):
-            return dataclasses.replace(config, model=built_in, hidden=model._hidden_channels, dropout=model._dropout.p)
+            hidden, dropout = hidden_and_dropout(model)
+            return dataclasses.replace(config, model=built_in, hidden=hidden, dropout=dropout)
     if home.startswith(PLUGIN_PREFIX):
         home = inspect.getfile(type(model))
     return dataclasses.replace(config, model=f"{home}:{name}")

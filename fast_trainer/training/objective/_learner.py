@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, first_line
 from fast_trainer.core._tensor_files import load_weights
-from fast_trainer.models._component import Component
-from fast_trainer.models._pipeline import Pipeline, is_loss
+from fast_trainer.models._component import Component, restore_given_weights
+from fast_trainer.models._pipeline import Pipeline, compute_stream, is_loss
 from fast_trainer.models._pipeline_builder import OUTPUTS
 from fast_trainer.models._streams import SEEDS, Stream
 from fast_trainer.training.objective._readout import SubgraphReadout
@@ -94,7 +94,9 @@ class Learner(Trainee):
 
     def _scored(self, batch: Batch) -> Any:
         return (
-            self.model._only(OUTPUTS, batch) if isinstance(self.model, Pipeline) else self.model(batch.x, batch.blocks)
+            compute_stream(self.model, OUTPUTS, batch)
+            if isinstance(self.model, Pipeline)
+            else self.model(batch.x, batch.blocks)
         )
 
     def _outputs(self, batch: Batch, scored: Any) -> Tensor:
@@ -136,7 +138,7 @@ def reset_parameters(model: nn.Module) -> None:
     for module in reversed(list(model.modules())):
         reset = getattr(module, "reset_parameters", None)
         if isinstance(module, Component):
-            module._restore()
+            restore_given_weights(module)
         elif callable(reset):
             reset()
             covered.update(map(id, module.parameters()))
