@@ -13,6 +13,7 @@ _OPTIONAL_STREAMS = ("x", "y")
 class Batch(dict[str, Any]):
     """A batch is a dict of named values, called streams, which are read as `batch["x"]` or `batch.x`.
 
+    It subclasses dict because the parallel wrappers of torch look for one.
     `batch.x` and `batch.y` are None in a batch without features or labels.
     """
 
