@@ -32,7 +32,7 @@ def run_rank(arguments, job, folder):
     from torch.nn.parallel import DistributedDataParallel
 
     import fast_trainer as ft
-    from fast_trainer.training.objective._learner import Trainee
+    from fast_trainer.training.objective._learner import LossModule
     from fast_trainer.vision._config import PlanConfig
     from fast_trainer.vision._executor import Executor
     from fast_trainer.vision._plan_files import open_plan
@@ -52,7 +52,7 @@ def run_rank(arguments, job, folder):
     def ours():
         torch.manual_seed(0)
         on_idle = [lambda seconds: lends[0] and background.on_idle(seconds)]
-        executor, counts = Executor(Trainee(plan.new_model()), plan, job, on_idle), planned["layers"][0]["samples"]
+        executor, counts = Executor(LossModule(plan.new_model()), plan, job, on_idle), planned["layers"][0]["samples"]
         optimizer = executor.new_optimizer(lr=1e-5)
         batch = ft.Batch(x=x.split(counts)[job.rank], y=y.split(counts)[job.rank], global_batch_size=size)
 

@@ -34,8 +34,8 @@ def short_epoch(path, options, steps):
     from fast_trainer.sampling._schedule import SeedSchedule
     from fast_trainer.training.loop._loop import Loop
 
-    contents, facts = ft.Dataset.open(path)._contents, {}
-    dataset = ft.Dataset(contents.changed(splits={"train": contents.splits["train"]}))
+    data, facts = ft.Dataset.open(path)._data, {}
+    dataset = ft.Dataset(data.with_examples(splits={"train": data.examples.splits["train"]}))
     dataset._fingerprint = path
     train_epoch, length = Loop._train_epoch, SeedSchedule.__len__
 

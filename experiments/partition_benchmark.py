@@ -16,7 +16,8 @@ import numpy as np
 import fast_trainer as ft
 from fast_trainer.data._describe import describe_parts
 from fast_trainer.importers._synthetic import RECIPES, communities
-from fast_trainer.sampling._queue import StepQueue
+from fast_trainer.sampling._config import SamplingConfig
+from fast_trainer.sampling._host_sampler import HostSampler
 from fast_trainer.sampling._workload import Workload
 from fast_trainer.simulation._config import SimulateConfig
 from fast_trainer.simulation._simulate import simulate
@@ -24,7 +25,7 @@ from fast_trainer.simulation._simulate import simulate
 
 def cut_of_communities(dataset, num_parts):
     """The cut when each community is a part, and when they are dealt out to `num_parts`."""
-    community, graph = communities(RECIPES["products"], 0), dataset._contents.graph
+    community, graph = communities(RECIPES["products"], 0), dataset._data.graph
     cuts = np.zeros(2)
     for _, sources, targets in graph.edge_chunks():
         difference = community[sources] - community[targets]
@@ -39,7 +40,7 @@ def partition(source, out, num_parts, strategy):
     _, status, usage = os.wait4(child.pid, 0)
     seconds = time.perf_counter() - started
     assert status == 0
-    facts = describe_parts(ft.Dataset.open(out)._contents)
+    facts = describe_parts(ft.Dataset.open(out)._data)
     sizes = np.array([list(part.values()) for part in facts["parts"]])
     print(
         f"{strategy}: {seconds:.0f} s, peak {usage.ru_maxrss / 2**20:.2f} GiB, cut {facts['edge_cut']:.2%}, "
@@ -48,12 +49,13 @@ def partition(source, out, num_parts, strategy):
 
 
 def sample_epoch(dataset):
-    contents = dataset._contents
-    examples, num_ranks = contents.labelled("train"), len(contents.book)
-    workload = Workload(contents=contents, examples=examples, fanouts=(15, 10, 5), batch_size=1024, num_ranks=num_ranks)
-    queue = StepQueue.of_samples(contents, 3, num_threads=1)
-    for rank in range(num_ranks):
-        for _ in queue.prepared(dataclasses.replace(workload, rank=rank).steps(0)):
+    data, sampling = dataset._data, SamplingConfig(fanouts=(15, 10, 5), batch_size=1024)
+    workload = Workload(
+        data=data, examples=data.examples.labelled("train"), sampling=sampling, num_ranks=len(data.book)
+    )
+    sampler = HostSampler(data, 3)
+    for rank in range(workload.num_ranks):
+        for _ in sampler.samples(dataclasses.replace(workload, rank=rank).steps(0)):
             pass
 
 

@@ -4,11 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import fast_trainer as ft
+from fast_trainer.distributed._job import ALONE
+from fast_trainer.loading._building import LoadingOptions, open_stream
 from fast_trainer.partition._config import PartitionConfig
 from fast_trainer.partition._partition import partition
-from fast_trainer.sampling._queue import StepQueue
+from fast_trainer.sampling._config import SamplingConfig
+from fast_trainer.sampling._host_sampler import HostSampler
 from fast_trainer.sampling._workload import Workload
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -76,7 +80,7 @@ needs_gpu = pytest.mark.gpu
 
 
 def node_ids(dataset):
-    ids = dataset._contents.node_ids
+    ids = dataset._data.nodes.ids
     return [ids.text(node) for node in range(len(ids))]
 
 
@@ -86,7 +90,7 @@ def named_edges(dataset):
 
 
 def named_labels(dataset):
-    names = dataset._contents.labels.names
+    names = dataset._data.examples.labels.names
     return [names[label] if label >= 0 else None for label in dataset.y]
 
 
@@ -95,15 +99,24 @@ def partitioned(dataset, path, num_parts, **options):
     return ft.Dataset.open(path)
 
 
-def workload_of(dataset, fanouts, batch_size, **options):
-    contents = dataset._contents
-    options = {"examples": contents.labelled("train"), "num_ranks": len(contents.book)} | options
-    return Workload(contents=contents, fanouts=fanouts, batch_size=batch_size, **options)
+def workload_of(dataset, fanouts, batch_size, replace=False, drop_last=False, **options):
+    data = dataset._data
+    sampling = SamplingConfig(fanouts=fanouts, batch_size=batch_size, replace=replace, drop_last=drop_last)
+    options = {"examples": data.examples.labelled("train"), "num_ranks": len(data.book)} | options
+    return Workload(data=data, sampling=sampling, **options)
 
 
 def sampled_nodes(workload, epoch):
-    queue = StepQueue.of_samples(workload.contents, len(workload.fanouts), 1)
-    return [prepared.arrays.nodes().tolist() for prepared in queue.prepared(workload.steps(epoch))]
+    samples = HostSampler(workload.data, len(workload.fanouts)).samples(workload.steps(epoch))
+    return [sample.nodes["node"].tolist() for sample in samples]
+
+
+def evaluation_batches(dataset, split, fanouts, batch_size):
+    """The batches that validation and the test would get."""
+    examples = dataset._data.select(split)
+    workload = workload_of(dataset, fanouts, batch_size, examples=examples, shuffle=False, evaluation=True, num_ranks=1)
+    options = LoadingOptions(device=torch.device("cpu"), num_threads=2, prefetch=3)
+    return list(open_stream(dataset, workload, ALONE, options, fuse=None).batches(0))
 
 
 def write_subgraphs(folder, num_nodes=120, count=60):

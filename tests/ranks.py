@@ -76,7 +76,7 @@ def place():
 def own_copy(path):
     """The dataset as this rank's machine would hold it: without the other ranks' feature files."""
     rank, size = place()
-    copy, book = Path(f"{path}-rank-{rank}-of-{size}"), ft.Dataset.open(path)._contents.book
+    copy, book = Path(f"{path}-rank-{rank}-of-{size}"), ft.Dataset.open(path)._data.book
     if len(book) > 1 and not copy.exists():
         foreign = [f"{part:05}.npy" for part in range(len(book)) if part not in book.parts_of(rank, size)]
         shutil.copytree(path, copy, ignore=lambda folder, _: foreign if folder.endswith("features") else [])

@@ -51,7 +51,7 @@ def main() -> None:
     model = GraphSAGE(data.num_features, arguments.hidden, layers, classes, dropout=0.5).to(device)
     optimizer, stages, clock = torch.optim.Adam(model.parameters(), lr=0.003), Counter(), time.perf_counter()
 
-    def ended(stage: str) -> None:
+    def record_span(stage: str) -> None:
         nonlocal clock
         if device == "cuda":
             torch.cuda.synchronize()
@@ -62,7 +62,7 @@ def main() -> None:
             stages.clear()
         for batch in loader:
             batch = batch.to(device)
-            ended("wait")
+            record_span("wait")
             # With the counts, each layer leaves out the nodes that later ones do not need.
             counts = {
                 "num_sampled_nodes_per_hop": batch.num_sampled_nodes,
@@ -70,12 +70,12 @@ def main() -> None:
             }
             out = model(batch.x.float(), batch.edge_index, **counts)
             loss = F.cross_entropy(out[: batch.batch_size], batch.y[: batch.batch_size])
-            ended("forward")
+            record_span("forward")
             optimizer.zero_grad()
             loss.backward()
-            ended("backward")
+            record_span("backward")
             optimizer.step()
-            ended("optimizer")
+            record_span("optimizer")
     means = {stage: seconds / max(1, arguments.epochs - 1) for stage, seconds in stages.items()}
     print(json.dumps({"seconds": sum(means.values()), "stage_seconds": means}))
 

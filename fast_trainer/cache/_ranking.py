@@ -4,22 +4,24 @@ import math
 
 import numpy as np
 
-from fast_trainer.cache._context import CacheContext
+from fast_trainer.cache._context import CacheContext, GraphContext
 from fast_trainer.cache._names import STRATEGIES
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import as_numpy
 from fast_trainer.sampling._workload import Workload
 
 
-def capacity_of(cache_size: float, workload: Workload) -> int:
-    num_nodes = workload.contents.graph.num_nodes
+def capacity_of(cache_size: float, num_nodes: int, num_ranks: int) -> int:
     # 0.29 * 100 is just below 29.
-    return math.floor(min(cache_size * num_nodes / workload.num_ranks, num_nodes) * (1 + 1e-12))
+    return math.floor(min(cache_size * num_nodes / num_ranks, num_nodes) * (1 + 1e-12))
 
 
-def ranking_of(name: str, workload: Workload, local_nodes: slice | None = None) -> np.ndarray:
-    context = CacheContext(workload)
-    context.local_nodes = local_nodes or context.local_nodes
+def ranking_of(name: str, workload: Workload) -> np.ndarray:
+    return ranking_in(name, GraphContext.of(workload))
+
+
+def ranking_in(name: str, context: CacheContext) -> np.ndarray:
+    """The remote nodes that the strategy wants, best first."""
     scores = as_numpy(STRATEGIES.get(name)(context), f"The result of the cache {name}")
     if scores.dtype.kind not in "biuf" or scores.shape != (context.num_nodes,):
         raise InputError(

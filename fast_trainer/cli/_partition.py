@@ -18,12 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = PartitionConfig(**given_flags(arguments, PartitionConfig))
-    from fast_trainer.data._dataset import Dataset
+    from fast_trainer.data._dataset import Dataset, data_of
     from fast_trainer.data._describe import describe_parts
     from fast_trainer.partition._partition import imbalances, partition
 
     out = arguments.out.resolve()
     partition(Dataset.open(arguments.dataset), arguments.parts, arguments.out, config, arguments.overwrite)
-    facts = describe_parts(Dataset.open(out)._contents)
+    facts = describe_parts(data_of(Dataset.open(out)))
     print_rows([("dataset", str(arguments.out)), *part_rows(facts)])
     print_warnings(imbalances(facts["parts"]))

@@ -28,14 +28,14 @@ def run(arguments: argparse.Namespace) -> None:
     config = SimulateConfig(**given_flags(arguments, SimulateConfig))
     if arguments.plot is not None:
         check_file_target(arguments.plot, PLOT_SUFFIXES, arguments.overwrite)
-    from fast_trainer.data._dataset import Dataset
+    from fast_trainer.data._dataset import Dataset, data_of
     from fast_trainer.simulation._simulate import simulate
 
     dataset = Dataset.open(arguments.dataset)
     # A user's strategy may print.
     with contextlib.redirect_stdout(sys.stderr):
         results = simulate(dataset, config)
-    if len(dataset._contents.book) == 1:
+    if len(data_of(dataset).book) == 1:
         print_warnings(["the dataset has one part, so no row is remote; see `fast-trainer partition`"])
     if arguments.json:
         print(json.dumps(results, indent=2))

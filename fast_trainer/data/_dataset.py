@@ -7,30 +7,31 @@ import numpy as np
 
 from fast_trainer.core._files import PathLike
 from fast_trainer.data._arrays import read_only
-from fast_trainer.data._contents import Contents
 from fast_trainer.data._features import widen
-from fast_trainer.data._format import blaming, fingerprint_of, read_contents, staged_dataset, write_contents
+from fast_trainer.data._format import blaming, compute_fingerprint, read_data, staged_dataset, write_data
 from fast_trainer.data._from_memory import (
-    contents_from_arrays,
+    data_from_arrays,
     graph_from_csr,
     graph_from_pyg,
     splits_from_pyg,
 )
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import only
 from fast_trainer.data._splits import select
 
 
 class Dataset:
     """A graph with features, labels and splits. Make one with `open`, `from_pyg` or `from_csr`."""
 
-    def __init__(self, _contents: Contents, _path: Path | None = None, /) -> None:
-        self._contents = _contents
+    def __init__(self, _data: GraphData, _path: Path | None = None, /) -> None:
+        self._data = _data
         self._path = _path
 
     @classmethod
     def open(cls, path: PathLike) -> "Dataset":
         """Maps a dataset folder. Arrays are read from disk only as they are used."""
-        contents, fingerprint = read_contents(Path(path))
-        dataset = cls(contents, Path(path).resolve())
+        data, fingerprint = read_data(Path(path))
+        dataset = cls(data, Path(path).resolve())
         dataset._fingerprint = fingerprint
         return dataset
 
@@ -47,73 +48,73 @@ class Dataset:
         task: str | None = None,
     ) -> "Dataset":
         """Node v's in-neighbours are `indices[indptr[v]:indptr[v + 1]]`. Shares the arrays where it can."""
-        return cls(contents_from_arrays(graph_from_csr(indptr, indices, edge_weight), x, y, splits, task))
+        return cls(data_from_arrays(graph_from_csr(indptr, indices, edge_weight), x, y, splits, task))
 
     @classmethod
     def from_pyg(cls, data: Any, *, task: str | None = None) -> "Dataset":
         """Keeps node numbers, edge direction, loops and parallel edges."""
         graph = graph_from_pyg(data)
-        return cls(contents_from_arrays(graph, data.x, data.y, splits_from_pyg(data), task))
+        return cls(data_from_arrays(graph, data.x, data.y, splits_from_pyg(data), task))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Writes a dataset folder, which appears whole or not at all."""
         with staged_dataset(Path(path), overwrite) as folder:
-            write_contents(self._contents, folder)
+            write_data(self._data, folder)
         self._path = Path(path).resolve()
 
     @property
     def num_nodes(self) -> int:
-        return self._contents.graph.num_nodes
+        return self._data.graph.num_nodes
 
     @property
     def num_edges(self) -> int:
         """Directed edges, as stored."""
-        return self._contents.graph.num_edges
+        return self._data.graph.num_edges
 
     @property
     def num_features(self) -> int:
         """Stored features a node; 0 for a graph without any."""
-        return 0 if self._contents.features is None else self._contents.features.width
+        return 0 if self._data.nodes.features is None else self._data.nodes.features.width
 
     @property
     def in_channels(self) -> int:
         """The width of `batch.x`."""
-        return self._contents.in_channels
+        return self._data.in_channels
 
     @property
     def num_classes(self) -> int:
         """Classes, labels or regression targets: a model's `out_channels`. 0 without labels."""
-        return 0 if self._contents.labels is None else len(self._contents.labels.names)
+        return 0 if self._data.examples.labels is None else len(self._data.examples.labels.names)
 
     @property
     def task(self) -> str | None:
-        return None if self._contents.labels is None else self._contents.labels.task
+        return None if self._data.examples.labels is None else self._data.examples.labels.task
 
     @property
     def indptr(self) -> np.ndarray:
-        return read_only(self._contents.graph.indptr)
+        return read_only(self._data.graph.indptr)
 
     @property
     def indices(self) -> np.ndarray:
-        return read_only(self._contents.graph.indices)
+        return read_only(self._data.graph.indices)
 
     @property
     def y(self) -> np.ndarray | None:
-        return None if self._contents.labels is None else read_only(self._contents.labels.values)
+        return None if self._data.examples.labels is None else read_only(self._data.examples.labels.values)
 
     @property
     def splits(self) -> dict[str, np.ndarray]:
-        return {name: read_only(ids) for name, ids in self._contents.splits.items()}
+        return {name: read_only(ids) for name, ids in self._data.examples.splits.items()}
 
     @property
     def original_index(self) -> np.ndarray:
         """Each node's number before any partitioning."""
-        index = self._contents.original_index
+        index = self._data.nodes.original_index
         return read_only(np.arange(self.num_nodes) if index is None else index)
 
     def features(self, nodes: Any) -> np.ndarray:
         """The float32 rows that a model gets for `nodes`, which are ids or a mask."""
-        inputs = self._contents.model_inputs
+        inputs = only(self._data.model_inputs)
         return widen(inputs.take(select(nodes, self.num_nodes, "nodes")), inputs.dtype)
 
     def __repr__(self) -> str:
@@ -124,12 +125,31 @@ class Dataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A saved dataset goes to other processes as its path, not as a copy of its arrays."""
-        return (Dataset, (self._contents,)) if self._path is None else (Dataset.open, (self._path,))
+        return (Dataset, (self._data,)) if self._path is None else (Dataset.open, (self._path,))
 
     @cached_property
     def _fingerprint(self) -> str:
-        return fingerprint_of(self._contents)
+        return compute_fingerprint(self._data)
 
-    def _check(self) -> None:
-        with blaming(self._path):
-            self._contents.check()
+
+# The other packages reach into a dataset through these, which keeps `Dataset`'s public surface small.
+
+
+def data_of(dataset: Dataset) -> GraphData:
+    return dataset._data
+
+
+def path_of(dataset: Dataset) -> Path | None:
+    """The dataset's folder, or None if it was never saved."""
+    return dataset._path
+
+
+def fingerprint_of(dataset: Dataset) -> str:
+    """A hash of everything in the dataset: the stored one, or else computed on first use."""
+    return dataset._fingerprint
+
+
+def check_dataset(dataset: Dataset) -> None:
+    """Reads everything but the features, and names the folder if it is damaged."""
+    with blaming(dataset._path):
+        dataset._data.check()

@@ -5,61 +5,63 @@ from typing import Any
 import numpy as np
 
 from fast_trainer.data._arrays import row_chunks
-from fast_trainer.data._contents import Contents
-from fast_trainer.data._dataset import Dataset
+from fast_trainer.data._dataset import Dataset, check_dataset, data_of, fingerprint_of
 from fast_trainer.data._format import AbsentPart
 from fast_trainer.data._graph import Graph
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import Labels
 from fast_trainer.data._splits import STANDARD_SPLITS
 
 
 def describe(dataset: Dataset) -> dict[str, Any]:
-    dataset._check()
-    contents = dataset._contents
-    splits = dict.fromkeys(STANDARD_SPLITS, 0) | {name: len(ids) for name, ids in contents.splits.items()}
+    check_dataset(dataset)
+    data = data_of(dataset)
+    splits = dict.fromkeys(STANDARD_SPLITS, 0) | {name: len(ids) for name, ids in data.examples.splits.items()}
     return {
         "num_nodes": dataset.num_nodes,
         "num_edges": dataset.num_edges,
         "num_features": dataset.num_features,
-        "feature_dtype": contents.features and contents.features.dtype,
-        "num_subgraphs": 0 if contents.subgraphs is None else len(contents.subgraphs),
+        "feature_dtype": data.nodes.features and data.nodes.features.dtype,
+        "num_subgraphs": data.num_examples if data.examples.kind == "subgraphs" else 0,
         "num_classes": dataset.num_classes,
         "task": dataset.task,
-        "num_labelled": 0 if contents.labels is None else int(contents.labels.known().sum()),
-        "class_counts": _class_counts(contents.labels),
+        "num_labelled": 0 if data.examples.labels is None else int(data.examples.labels.known().sum()),
+        "class_counts": _class_counts(data.examples.labels),
         "splits": splits,
-        **describe_parts(contents),
-        "weighted": contents.graph.weights is not None,
-        **_edge_facts(contents.graph),
-        "fingerprint": dataset._fingerprint,
+        **describe_parts(data),
+        "weighted": data.graph.weights is not None,
+        **_edge_facts(data.graph),
+        "fingerprint": fingerprint_of(dataset),
     }
 
 
-def describe_parts(contents: Contents) -> dict[str, Any]:
-    return {"parts": _part_sizes(contents), "absent_parts": _absent_parts(contents), "edge_cut": _edge_cut(contents)}
+def describe_parts(data: GraphData) -> dict[str, Any]:
+    return {"parts": _part_sizes(data), "absent_parts": _absent_parts(data), "edge_cut": _edge_cut(data)}
 
 
-def _part_sizes(contents: Contents) -> list[dict[str, int]]:
-    book = contents.book
-    training = np.bincount(contents.parts_of(contents.splits.get("train", np.zeros(0, np.int64))), minlength=len(book))
-    edges = np.diff(contents.graph.indptr[list(book.offsets)])
+def _part_sizes(data: GraphData) -> list[dict[str, int]]:
+    book = data.book
+    training = np.bincount(data.parts_of(data.examples.splits.get("train", np.zeros(0, np.int64))), minlength=len(book))
+    edges = np.diff(data.graph.indptr[list(book.offsets)])
     columns = zip(book.sizes, training.tolist(), edges.tolist(), strict=True)
     return [dict(zip(("nodes", "train", "edges"), sizes, strict=True)) for sizes in columns]
 
 
-def _absent_parts(contents: Contents) -> list[int]:
+def _absent_parts(data: GraphData) -> list[int]:
     """Also checks the feature files that are there."""
+    if (features := data.nodes.features) is None:
+        return []
     absent = []
-    for part in range(len(contents.book)) if contents.features else ():
+    for part in range(len(data.book)):
         try:
-            contents.model_inputs.part(part)
+            features.part(part)
         except AbsentPart:
             absent.append(part)
     return absent
 
 
-def _edge_cut(contents: Contents) -> float:
-    graph, book, cut = contents.graph, contents.book, 0
+def _edge_cut(data: GraphData) -> float:
+    graph, book, cut = data.graph, data.book, 0
     for part in range(len(book)) if len(book) > 1 else ():
         own = book[part]
         for _, sources in row_chunks(graph.indices[graph.indptr[own.start] : graph.indptr[own.stop]]):

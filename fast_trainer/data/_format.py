@@ -17,10 +17,13 @@ from fast_trainer.core._files import check_replaceable, read_versioned_json, sta
 from fast_trainer.core._machine import usable_memory
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._arrays import map_npy, mapped_file, packed, prefer_huge_pages, row_chunks, write_npy
-from fast_trainer.data._contents import Contents, Ragged
+from fast_trainer.data._examples import Examples, NodeExamples, SubgraphExamples
 from fast_trainer.data._features import STORAGE, Features
 from fast_trainer.data._graph import Graph, index_dtype
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import Labels
+from fast_trainer.data._ragged import Ragged
+from fast_trainer.data._sets import PLAIN_EDGES, PLAIN_NODES, EdgeSet, EdgeType, NodeSet
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
@@ -37,6 +40,8 @@ def _storage(dtype: str) -> np.dtype:
 
 @dataclass(frozen=True)
 class _Stored:
+    """An array, and the type that it has on disk."""
+
     values: np.ndarray
     dtype: str
 
@@ -44,17 +49,22 @@ class _Stored:
         return (packed(chunk, _storage(self.dtype)) for _, chunk in row_chunks(self.values))
 
 
-class _Layout:
-    """The manifest of some contents, and their arrays by name."""
+def _requirements(data: GraphData) -> dict[str, bool]:
+    has_parts = any(nodes.parts is not None for nodes in data.node_sets.values())
+    return {"parts": has_parts, "subgraphs": isinstance(data.examples, SubgraphExamples)}
 
-    def __init__(self, contents: Contents) -> None:
+
+class _Layout:
+    """The manifest of a dataset, and its arrays by name."""
+
+    def __init__(self, data: GraphData) -> None:
         self.arrays: dict[str, _Stored] = {}
         self.manifest: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
-            "requires": [name for name in sorted(_KNOWN_REQUIREMENTS) if getattr(contents, name) is not None],
-            "node_sets": [self._node_set(contents)],
-            "edge_sets": [self._edge_set(contents.graph)],
-            "examples": self._examples(contents),
+            "requires": [name for name, is_used in _requirements(data).items() if is_used],
+            "node_sets": [self._node_set(name, nodes) for name, nodes in data.node_sets.items()],
+            "edge_sets": [self._edge_set(key, edges) for key, edges in data.edge_sets.items()],
+            "examples": self._examples(data.examples),
         }
         self.manifest["arrays"] = {
             name: {"path": f"{name}.npy", "dtype": stored.dtype, "shape": list(stored.values.shape)}
@@ -85,52 +95,52 @@ class _Layout:
             "values": self._add(f"{name}/values", lists.values),
         }
 
-    def _node_set(self, contents: Contents) -> dict[str, Any]:
-        features = contents.features
+    def _node_set(self, name: str, nodes: NodeSet) -> dict[str, Any]:
+        features = nodes.features
         return {
-            "name": "node",
-            "count": contents.graph.num_nodes,
-            "parts": list(contents.book.offsets),
-            "original_index": self._add("original_index", contents.original_index),
+            "name": name,
+            "count": nodes.count,
+            "parts": list(nodes.book.offsets),
+            "original_index": self._add("original_index", nodes.original_index),
             "features": features
             and [
                 self._add(f"features/{part:05d}", features.part(part), features.dtype)
                 for part in range(len(features.book))
             ],
-            "feature_encodings": contents.encodings,
-            "ids": self._add_lists("ids", contents.node_ids),
+            "feature_encodings": nodes.encodings,
+            "ids": self._add_lists("ids", nodes.ids),
         }
 
-    def _edge_set(self, graph: Graph) -> dict[str, Any]:
+    def _edge_set(self, key: EdgeType, edges: EdgeSet) -> dict[str, Any]:
         return {
-            "name": "edge",
-            "source": "node",
-            "target": "node",
-            "count": graph.num_edges,
-            "indptr": self._add("indptr", graph.indptr),
-            "indices": self._add("indices", graph.indices, index_dtype(graph.num_nodes).name),
-            "weights": self._add("edge_weight", graph.weights),
+            "name": key.name,
+            "source": key.source,
+            "target": key.target,
+            "count": edges.num_edges,
+            "indptr": self._add("indptr", edges.indptr),
+            "indices": self._add("indices", edges.indices, index_dtype(edges.num_nodes).name),
+            "weights": self._add("edge_weight", edges.weights),
         }
 
-    def _examples(self, contents: Contents) -> dict[str, Any]:
-        labels = contents.labels
+    def _examples(self, examples: Examples) -> dict[str, Any]:
+        labels, subgraphs = examples.labels, examples if isinstance(examples, SubgraphExamples) else None
         return {
-            "node_set": "node",
-            "subgraph_members": self._add_lists("subgraph_members", contents.subgraphs),
-            "subgraph_ids": self._add_lists("subgraph_ids", contents.subgraph_ids),
+            "node_set": examples.node_set,
+            "subgraph_members": subgraphs and self._add_lists("subgraph_members", subgraphs.members),
+            "subgraph_ids": subgraphs and self._add_lists("subgraph_ids", subgraphs.own_ids),
             "task": labels and labels.task,
             "labels": labels and self._add("labels", labels.values),
             "class_names": labels and list(labels.names),
             # Numbered files, because a split's name is the user's text.
             "splits": {
                 name: self._add(f"splits/{number:05d}", ids)
-                for number, (name, ids) in enumerate(contents.splits.items())
+                for number, (name, ids) in enumerate(examples.splits.items())
             },
         }
 
 
-def fingerprint_of(contents: Contents) -> str:
-    return _Layout(contents).fingerprint(progress=False)
+def compute_fingerprint(data: GraphData) -> str:
+    return _Layout(data).fingerprint(progress=False)
 
 
 def _is_dataset(folder: Path) -> bool:
@@ -141,9 +151,9 @@ def staged_dataset(path: Path, overwrite: bool) -> contextlib.AbstractContextMan
     return staged_folder(path, partial(check_replaceable, overwrite=overwrite, kind="dataset", is_ours=_is_dataset))
 
 
-def write_contents(contents: Contents, folder: Path) -> None:
+def write_data(data: GraphData, folder: Path) -> None:
     """Fills a staged folder. An array that maps a scratch file inside it is moved, not copied."""
-    layout = _Layout(contents)
+    layout = _Layout(data)
     for name, stored in layout.arrays.items():
         target, source = folder / f"{name}.npy", mapped_file(stored.values)
         movable = source is not None and source.is_relative_to(folder) and source.exists()
@@ -156,28 +166,35 @@ def write_contents(contents: Contents, folder: Path) -> None:
 
 
 class _Reader:
+    """Maps the arrays that a manifest lists, and checks each against its entry."""
+
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
         self._folder, self._manifest = folder, manifest
 
-    def contents(self) -> Contents:
+    def read(self) -> GraphData:
         (nodes,), (edges,), examples = (self._manifest[key] for key in ("node_sets", "edge_sets", "examples"))
         weights = edges["weights"] and self._vector(edges["weights"], "float32")
         graph = Graph(self._vector(edges["indptr"], "int64"), self._vector(edges["indices"], "int32", "int64"), weights)
         book, original_index = RangePartitionBook(tuple(nodes["parts"])), nodes.get("original_index")
         if (nodes["count"], book.total, edges["count"]) != (graph.num_nodes, graph.num_nodes, graph.num_edges):
             raise InputError(f"Its arrays hold {graph.num_nodes} nodes and {graph.num_edges} edges, unlike {MANIFEST}.")
-        return Contents(
-            graph,
+        node_set = NodeSet(
+            graph.num_nodes,
             features=self._features(nodes["features"], book),
-            labels=self._labels(examples),
-            splits={name: self._vector(array, "int64") for name, array in examples["splits"].items()},
-            node_ids=self._lists(nodes["ids"], "uint8"),
-            subgraphs=self._lists(examples["subgraph_members"], "int64"),
-            subgraph_ids=self._lists(examples["subgraph_ids"], "uint8"),
+            ids=self._lists(nodes["ids"], "uint8"),
             encodings=nodes["feature_encodings"],
             parts=book if original_index or len(book) > 1 else None,
             original_index=original_index and self._vector(original_index, "int64"),
         )
+        return GraphData({PLAIN_NODES: node_set}, {PLAIN_EDGES: graph}, self._examples(examples))
+
+    def _examples(self, entry: dict[str, Any]) -> Examples:
+        labels, members = self._labels(entry), self._lists(entry["subgraph_members"], "int64")
+        splits = {name: self._vector(array, "int64") for name, array in entry["splits"].items()}
+        if members is None:
+            return NodeExamples(labels=labels, splits=splits)
+        ids = self._lists(entry["subgraph_ids"], "uint8")
+        return SubgraphExamples(labels=labels, splits=splits, members=members, own_ids=ids)
 
     def _array(self, name: str, dtypes: tuple[str, ...], dimensions: tuple[int, ...]) -> np.ndarray:
         entry = self._manifest["arrays"][name]
@@ -252,7 +269,7 @@ def blaming(folder: Path | None) -> Iterator[None]:
         raise InputError(f"The dataset {folder} is damaged. {error} Import or copy it again.") from error
 
 
-def read_contents(folder: Path) -> tuple[Contents, str]:
+def read_data(folder: Path) -> tuple[GraphData, str]:
     """Maps a dataset, in time that does not depend on its size. Also returns its fingerprint."""
     if not (folder / MANIFEST).is_file():
         problem = f"has no {MANIFEST}" if folder.exists() else "does not exist"
@@ -265,10 +282,10 @@ def read_contents(folder: Path) -> tuple[Contents, str]:
     reader = _Reader(folder.absolute(), manifest)
     with blaming(folder):
         try:
-            contents, fingerprint = reader.contents(), str(manifest["fingerprint"])
+            data, fingerprint = reader.read(), str(manifest["fingerprint"])
         except InputError:
             raise
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{MANIFEST} has a missing or wrong entry ({first_line(error)}).") from error
-        contents.check_shapes()
-    return contents, fingerprint
+        data.check_shapes()
+    return data, fingerprint

@@ -1,4 +1,4 @@
-"""Contents from a user's arrays or PyG `Data`, checked in full and copied only where needed."""
+"""A dataset from a user's arrays or PyG `Data`, checked in full and copied only where needed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +8,9 @@ import numpy as np
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._options import one_of
 from fast_trainer.data._arrays import as_numpy, first_outside, packed, whole_numbers
-from fast_trainer.data._contents import Contents
 from fast_trainer.data._features import features_in_memory
 from fast_trainer.data._graph import Graph
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import TASKS, labels_from_array
 from fast_trainer.data._splits import checked_splits, random_splits
 
@@ -59,7 +59,7 @@ def as_mask(values: np.ndarray, count: int) -> np.ndarray:
     return values.astype(bool) if values.shape == (count,) and np.isin(values, (0, 1)).all() else values
 
 
-def contents_from_arrays(graph: Graph, x: Any, y: Any, splits: Mapping[str, Any] | None, task: str | None) -> Contents:
+def data_from_arrays(graph: Graph, x: Any, y: Any, splits: Mapping[str, Any] | None, task: str | None) -> GraphData:
     count = graph.num_nodes
     if task is not None:
         one_of(*TASKS)("task", task)
@@ -70,7 +70,7 @@ def contents_from_arrays(graph: Graph, x: Any, y: Any, splits: Mapping[str, Any]
         named = checked_splits(splits, count)
     else:
         named = {} if labels is None else random_splits(labels, count)
-    return Contents(graph, None if x is None else features_in_memory(x, count), labels, named)
+    return GraphData.plain(graph, None if x is None else features_in_memory(x, count), labels, named)
 
 
 def _weights(edge_weight: Any, num_edges: int) -> np.ndarray | None:

@@ -8,6 +8,7 @@ from fast_trainer import _native
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import first_outside, offsets_of, release_pages, row_chunks
 
+NEGATIVE_GCN_WEIGHTS = "gcn cannot normalise negative edge weights; choose another model."
 _EDGES_PER_CHUNK = 1 << 22
 
 
@@ -77,7 +78,7 @@ class Graph:
                 continue
             weights = np.ones(len(targets), np.float32) if self.weights is None else self.weights[edges]
             if weights.min() < 0:
-                raise InputError("gcn cannot normalise negative edge weights; choose another model.")
+                raise InputError(NEGATIVE_GCN_WEIGHTS)
             is_loop = sources == targets
             loop_weights[targets[is_loop]] = weights[is_loop]
             sums = np.bincount(targets - targets[0], np.where(is_loop, 0, weights))

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from fast_trainer import _native
-from fast_trainer.data._contents import Ragged
+from fast_trainer.data._ragged import Ragged
 
 ABSENT = -1
 

@@ -1,1 +1,1 @@
-"""Where feature rows come from: the device, the host, the cache or their owner."""
+"""The feature stores: rows on the host, on the device, in the cache or with their owner."""

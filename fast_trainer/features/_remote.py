@@ -1,75 +1,95 @@
-"""The stages that plan and fetch the rows which a rank neither owns nor has cached."""
-
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Generic, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fast_trainer import _native
-from fast_trainer.cache._directory import Directory
-from fast_trainer.features._owners import Fetched, Planned
-from fast_trainer.features._pipeline import Pipeline
-from fast_trainer.sampling._queue import Sampled
+from fast_trainer.cache._planner import FetchPlanner
+from fast_trainer.features._stages import Stages
+from fast_trainer.features._store import FeatureStore, LocalStore, Read, RemoteRows
+from fast_trainer.sampling._sample import Rows
 
 _ORDERED_TOGETHER = 4
 
 
+class Planned(NamedTuple):
+    """A read with the plan of where each of its rows comes from."""
+
+    read: Read
+    nodes: np.ndarray
+    """The read's nodes, on the host."""
+    plan: _native.FetchPlan
+
+
+class Fetched(NamedTuple):
+    """A planned read with what was requested for it: rows as bytes, and partial sums."""
+
+    planned: Planned
+    rows: np.ndarray
+    sums: np.ndarray
+
+
 class Supplier(Protocol):
-    """Where the rows come from: their owners, or a decoder of files."""
+    """Where remote rows come from: their owners, or a decoder of files."""
 
     sum_cost: float
+    """The bytes of a partial sum over those of a row."""
     id_bytes: int
     """What asking for one row costs."""
 
     def rows_of(self, nodes: np.ndarray) -> np.ndarray: ...
 
-    def fetched(self, batches: Iterator[Planned], num_steps: int, together: int) -> Generator[Fetched, None, None]: ...
+    def fetched(self, reads: Iterator[Planned], num_reads: int, together: int) -> Generator[Fetched, None, None]: ...
 
 
-Source = TypeVar("Source", bound=Supplier)
+class RemoteStore(FeatureStore):
+    """Wraps a local store, and gives it the rows that it lacks from a cache or from a supplier.
 
+    Planning, fetching and gathering each run on a thread. All ranks must build theirs together.
+    """
 
-class RemoteRows(Generic[Source]):
-    def __init__(self, owners: Source, directory: Directory[Sampled]) -> None:
-        self.owners, self._directory = owners, directory
-        self._unkept: deque[_native.FetchPlan] = deque()
+    def __init__(self, local: LocalStore, supplier: Supplier, planner: FetchPlanner[tuple[Read, np.ndarray]]) -> None:
+        super().__init__(local.prefetch)
+        self._local, self._supplier, self._planner = local, supplier, planner
+        self._cache = local.hold(supplier.rows_of(planner.first_held))
+        self._not_gathered: deque[_native.FetchPlan] = deque()
 
-    def filled_cache(self) -> np.ndarray:
-        """The rows that the cache starts with, as bytes. All ranks must make the call."""
-        return self.owners.rows_of(self._directory.first_held)
+    def _answers(self, stages: Stages, reads: Generator[Read, None, None], count: int) -> Generator[Rows, None, None]:
+        # A pass that was left early planned rows into slots that it never filled.
+        self._planner.restart(np.concatenate([np.zeros(0, np.int64), *(plan.slots() for plan in self._not_gathered)]))
+        self._not_gathered.clear()
+        together = _ORDERED_TOGETHER if self.prefetch else 1
+        planned = stages.add(self._planned(reads), self.prefetch and together)
+        return self._gathered(stages.add(self._supplier.fetched(planned, count, together), self.prefetch))
 
-    def fetched(
-        self, pipeline: Pipeline, samples: Generator[Sampled, None, None], num_steps: int, depth: int
-    ) -> Iterator[Fetched]:
-        """Requires that the last pipeline has ended."""
-        self._directory.restart(np.concatenate([np.zeros(0, np.int64), *(plan.slots() for plan in self._unkept)]))
-        self._unkept.clear()
-        together = _ORDERED_TOGETHER if depth else 1
-        planned = pipeline.stage(self._planned(samples), depth and together)
-        return pipeline.stage(self.owners.fetched(planned, num_steps, together), depth)
+    def _planned(self, reads: Generator[Read, None, None]) -> Generator[Planned, None, None]:
+        with closing(reads):
+            for read in reads:
+                with self._local.working():
+                    nodes = (read.nodes if read.fused is None else read.fused.reads).cpu().numpy()
+                    indptr = None if read.fused is None else read.fused.indptr.cpu().numpy()
+                yield from self._noted(self._planner.add((read, nodes), nodes, indptr, self._supplier.sum_cost))
+        yield from self._noted(self._planner.finish())
 
-    def note_kept(self) -> None:
-        """The oldest plan's rows have been put into the cache."""
-        self._unkept.popleft()
+    def _noted(self, plans: Iterable[tuple[tuple[Read, np.ndarray], _native.FetchPlan]]) -> Iterator[Planned]:
+        for (read, nodes), plan in plans:
+            self._not_gathered.append(plan)
+            yield Planned(read, nodes, plan)
 
-    def traffic_of(self, batch: Fetched) -> dict[str, int]:
-        count = len(batch.rows) + len(batch.sums)
-        return {
-            "local_rows": batch.plan.num_local,
-            "cached_rows": batch.plan.num_cached,
-            "remote_rows": count,
-            "remote_bytes": batch.rows.nbytes + batch.sums.nbytes + count * self.owners.id_bytes,
-        }
+    def _gathered(self, fetched: Iterator[Fetched]) -> Generator[Rows, None, None]:
+        yield from map(self._gather, fetched)
 
-    def _planned(self, samples: Generator[Sampled, None, None]) -> Generator[Planned, None, None]:
-        with closing(samples):
-            for sample in samples:
-                yield from self._noted(self._directory.add(sample, *sample.reads, self.owners.sum_cost))
-        yield from self._noted(self._directory.finish())
-
-    def _noted(self, plans: Iterable[tuple[Sampled, _native.FetchPlan]]) -> Iterator[Planned]:
-        for sample, plan in plans:
-            self._unkept.append(plan)
-            yield Planned(sample, plan)
+    def _gather(self, fetched: Fetched) -> Rows:
+        (read, _, plan), hold, num_fetched = fetched.planned, self._local.hold, len(fetched.rows) + len(fetched.sums)
+        rows, count = hold(plan.rows()), len(read.nodes)
+        arrays = map(hold, (fetched.rows, plan.kept(), plan.slots(), plan.summed(), fetched.sums))
+        located = read._replace(rows=rows[:count], source_rows=rows[count:], remote=RemoteRows(self._cache, *arrays))
+        result = self._local.timed_gather(located)
+        self._not_gathered.popleft()
+        num_bytes = fetched.rows.nbytes + fetched.sums.nbytes + num_fetched * self._supplier.id_bytes
+        read.meter.traffic.update(
+            local_rows=plan.num_local, cached_rows=plan.num_cached, remote_rows=num_fetched, remote_bytes=num_bytes
+        )
+        return result

@@ -12,8 +12,8 @@ import pyarrow as pa
 from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._files import check_room
 from fast_trainer.data._arrays import offsets_of, rows_per_chunk
-from fast_trainer.data._contents import Ragged
 from fast_trainer.data._features import MAX_FEATURES, Features, check_table
+from fast_trainer.data._ragged import Ragged
 from fast_trainer.data._texts import ABSENT
 from fast_trainer.importers._ids import ID_NAMES, IdIndex, UnknownIds
 from fast_trainer.importers._job import ImportJob

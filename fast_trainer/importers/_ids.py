@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fast_trainer.core._errors import InputError, shown
-from fast_trainer.data._contents import Ragged
+from fast_trainer.data._ragged import Ragged
 from fast_trainer.data._texts import ABSENT, TextNumbers, to_ragged
 from fast_trainer.importers.tables._cells import are_integers_with_fractions, as_texts, mask_of, without_zero_fractions
 from fast_trainer.importers.tables._table import Table

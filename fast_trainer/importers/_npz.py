@@ -7,11 +7,11 @@ import numpy as np
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import rows_per_chunk, whole_numbers
-from fast_trainer.data._contents import Contents
 from fast_trainer.data._edge_sorter import EdgeSorter, check_node_count
 from fast_trainer.data._features import Features, check_feature_count
 from fast_trainer.data._from_memory import as_mask
 from fast_trainer.data._graph import Graph
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import Labels
 from fast_trainer.data._splits import checked_splits
 from fast_trainer.importers._archive import NpzArchive
@@ -69,7 +69,7 @@ class _NpzReader:
         self._archive, self._job = NpzArchive(path, job.scratch), job
         self._roles: list[str] = []
 
-    def contents(self) -> Contents:
+    def data(self) -> GraphData:
         archive = self._archive
         dense_name, label_name = self._find("features", _FEATURES), self._find("labels", _LABELS)
         dense, labels = (None if name is None else archive[name] for name in (dense_name, label_name))
@@ -87,9 +87,9 @@ class _NpzReader:
             features = self._job.features.write(
                 sparse.dense_chunks(), lambda r, c: f"{sparse.name}, row {r}, column {c}"
             )
-        contents = Contents(graph, features, self._labels(labels, label_name, count), self._splits(count))
+        data = GraphData.plain(graph, features, self._labels(labels, label_name, count), self._splits(count))
         self._job.notes.append(f"arrays: {'; '.join(self._roles)}")
-        return contents
+        return data
 
     def _find(self, role: str, names: tuple[str, ...]) -> str | None:
         name = self._archive.find(*names)
@@ -174,5 +174,5 @@ class _NpzReader:
         return checked_splits(splits, count)
 
 
-def read_npz(path: Path, job: ImportJob) -> Contents:
-    return _NpzReader(path, job).contents()
+def read_npz(path: Path, job: ImportJob) -> GraphData:
+    return _NpzReader(path, job).data()

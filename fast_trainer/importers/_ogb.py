@@ -17,9 +17,9 @@ from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._files import check_replaceable, locked, staged_folder
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._arrays import NpyWriter, row_chunks
-from fast_trainer.data._contents import Contents
 from fast_trainer.data._edge_sorter import check_node_count
 from fast_trainer.data._features import check_table
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import labels_from_array
 from fast_trainer.data._splits import STANDARD_SPLITS, checked_splits
 from fast_trainer.importers._archive import NpzArchive, unpack
@@ -43,7 +43,7 @@ def is_ogb_folder(folder: Path) -> bool:
     return any((folder / "raw" / name).exists() for name in ("data.npz", "edge.csv.gz", "edge.csv", "relations"))
 
 
-def read_ogb_by_name(name: str, job: ImportJob) -> Contents:
+def read_ogb_by_name(name: str, job: ImportJob) -> GraphData:
     catalogue = {key: facts for key, facts in _catalogue().items() if facts["is hetero"] != "True"}
     if name not in catalogue:
         raise InputError(f"{shown(name)} is not one of OGB's homogeneous node data sets: {', '.join(catalogue)}.")
@@ -72,7 +72,7 @@ def read_ogb_by_name(name: str, job: ImportJob) -> Contents:
     return _read(folder, facts, job)
 
 
-def read_ogb_folder(folder: Path, job: ImportJob) -> Contents:
+def read_ogb_folder(folder: Path, job: ImportJob) -> GraphData:
     """Reads an OGB folder. If it is named like one of OGB's data sets, that set's conventions apply."""
     written = folder.resolve().name.removesuffix("_pyg").replace("_", "-")
     for name, facts in _catalogue().items():
@@ -140,7 +140,7 @@ def _read_numbers(path: Path, dtype: type, scratch: Path) -> np.ndarray:
     return writer.finish()
 
 
-def _read(folder: Path, facts: _Facts, job: ImportJob) -> Contents:
+def _read(folder: Path, facts: _Facts, job: ImportJob) -> GraphData:
     if (folder / "raw" / "relations").exists():
         raise InputError(f"{folder} holds a heterogeneous graph, which is not supported.")
     raw = _RawFiles(folder, job.scratch)
@@ -164,7 +164,7 @@ def _read(folder: Path, facts: _Facts, job: ImportJob) -> Contents:
         if edge_features is not None:
             features = _incident_means(edges, edge_features, num_nodes, features_label)
             job.notes.append("a node's features are the mean of its edges' features")
-    return Contents(
+    return GraphData.plain(
         job.finish_graph(sorter, num_nodes),
         None if features is None else job.features.write_array(features, num_nodes, features_label),
         None if labels is None else labels_from_array(labels, num_nodes, labels_label, job.config.task),

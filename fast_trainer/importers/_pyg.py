@@ -7,20 +7,20 @@ from typing import Any
 
 from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.data._arrays import as_numpy
-from fast_trainer.data._contents import Contents
-from fast_trainer.data._from_memory import contents_from_arrays, graph_from_pyg, splits_from_pyg
+from fast_trainer.data._from_memory import data_from_arrays, graph_from_pyg, splits_from_pyg
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.importers._job import ImportJob
 
 
-def read_pyg(spec: str, job: ImportJob) -> Contents:
+def read_pyg(spec: str, job: ImportJob) -> GraphData:
     data = _load(spec, job)
     graph = graph_from_pyg(data)
     splits = splits_from_pyg(data, job.split_number) or {}
-    contents = contents_from_arrays(job.sorted_copy(graph), None, data.y, splits, job.config.task)
+    imported = data_from_arrays(job.sorted_copy(graph), None, data.y, splits, job.config.task)
     if data.x is None:
-        return contents
+        return imported
     features = job.features.write_array(as_numpy(data.x, "x"), graph.num_nodes, f"x of pyg:{spec}")
-    return contents.changed(features=features)
+    return imported.with_nodes(features=features)
 
 
 def _load(spec: str, job: ImportJob) -> Any:

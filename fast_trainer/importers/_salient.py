@@ -8,8 +8,8 @@ from typing import Any
 
 from fast_trainer.core._errors import InputError, first_line
 from fast_trainer.data._arrays import as_numpy
-from fast_trainer.data._contents import Contents
 from fast_trainer.data._from_memory import graph_from_csr
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import labels_from_array
 from fast_trainer.data._splits import checked_splits
 from fast_trainer.importers._job import ImportJob
@@ -38,7 +38,7 @@ def _load(path: Path, required: bool = False) -> Any:
         raise InputError(f"{path} is damaged ({first_line(error)}).") from error
 
 
-def read_salient(folder: Path, job: ImportJob) -> Contents:
+def read_salient(folder: Path, job: ImportJob) -> GraphData:
     indptr, indices = (_load(folder / name, required=True) for name in ("rowptr.pt", "col.pt"))
     try:
         graph = job.sorted_copy(graph_from_csr(indptr, indices, None))
@@ -48,7 +48,7 @@ def read_salient(folder: Path, job: ImportJob) -> Contents:
     if not isinstance(splits, dict | None):
         raise InputError(f"{folder / 'split_idx.pt'} must hold a dict of train, valid and test.")
     count, x_name = graph.num_nodes, str(folder / "x.pt")
-    return Contents(
+    return GraphData.plain(
         graph,
         None if x is None else job.features.write_array(as_numpy(x, x_name), count, x_name),
         None if y is None else labels_from_array(y, count, str(folder / "y.pt"), job.config.task),

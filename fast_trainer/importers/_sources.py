@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import flag_name
-from fast_trainer.data._contents import Contents
-from fast_trainer.data._format import staged_dataset, write_contents
+from fast_trainer.data._format import staged_dataset, write_data
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._splits import DEFAULT_FRACTIONS, random_splits
 from fast_trainer.importers._config import EDGE_TABLE_OPTIONS, ImportConfig
 from fast_trainer.importers._job import ImportJob
@@ -21,12 +21,12 @@ from fast_trainer.importers._subgraphs import is_elliptic2_folder, is_subgnn_fol
 from fast_trainer.importers._synthetic import read_synthetic
 from fast_trainer.importers._tables import read_tables
 
-_NAMED_SOURCES: dict[str, Callable[[str, ImportJob], Contents]] = {
+_NAMED_SOURCES: dict[str, Callable[[str, ImportJob], GraphData]] = {
     "ogb": read_ogb_by_name,
     "pyg": read_pyg,
     "synthetic": read_synthetic,
 }
-_FOLDERS: dict[Callable[[Path], bool], Callable[[Path, ImportJob], Contents]] = {
+_FOLDERS: dict[Callable[[Path], bool], Callable[[Path, ImportJob], GraphData]] = {
     is_ogb_folder: read_ogb_folder,
     is_subgnn_folder: read_subgnn,
     is_elliptic2_folder: read_elliptic2,
@@ -43,17 +43,17 @@ def import_dataset(source: str, out: Path, config: ImportConfig, overwrite: bool
     with staged_dataset(out, overwrite) as folder:
         job = ImportJob(config, folder / "scratch")
         job.scratch.mkdir()
-        contents = _with_splits(read(job), job)
-        if contents.graph.num_nodes == 0:
+        data = _with_splits(read(job), job)
+        if data.graph.num_nodes == 0:
             raise InputError(f"{source} has no rows of data.")
-        contents.check()
-        job.warnings += _doubts(contents, config)
-        write_contents(contents, folder)
+        data.check()
+        job.warnings += _doubts(data, config)
+        write_data(data, folder)
         shutil.rmtree(job.scratch)
     return job
 
 
-def _reader(source: str, config: ImportConfig) -> Callable[[ImportJob], Contents]:
+def _reader(source: str, config: ImportConfig) -> Callable[[ImportJob], GraphData]:
     scheme, colon, name = source.partition(":")
     path = Path(source)
     if colon and scheme in _NAMED_SOURCES:
@@ -72,7 +72,7 @@ def _reader(source: str, config: ImportConfig) -> Callable[[ImportJob], Contents
     return reader
 
 
-def _folder_reader(folder: Path) -> Callable[[Path, ImportJob], Contents]:
+def _folder_reader(folder: Path) -> Callable[[Path, ImportJob], GraphData]:
     for recognises, reader in _FOLDERS.items():
         if recognises(folder):
             return reader
@@ -82,11 +82,11 @@ def _folder_reader(folder: Path) -> Callable[[Path, ImportJob], Contents]:
     )
 
 
-def _doubts(contents: Contents, config: ImportConfig) -> Iterator[str]:
-    if contents.labels is None and (config.label_column or config.labels):
+def _doubts(data: GraphData, config: ImportConfig) -> Iterator[str]:
+    if data.examples.labels is None and (config.label_column or config.labels):
         yield "every label is empty, so the dataset has none"
-    groups = {f"the column {shown(entry['column'])}": entry.get("values", ()) for entry in contents.encodings or ()}
-    for place, values in (groups | {"the labels": contents.labels.names if contents.labels else ()}).items():
+    groups = {f"the column {shown(entry['column'])}": entry.get("values", ()) for entry in data.nodes.encodings or ()}
+    for place, values in (groups | {"the labels": data.examples.labels.names if data.examples.labels else ()}).items():
         first_spelling: dict[str, str] = {}
         for value in values:
             other = first_spelling.setdefault(unicodedata.normalize("NFKC", value).casefold().rstrip("."), value)
@@ -95,11 +95,11 @@ def _doubts(contents: Contents, config: ImportConfig) -> Iterator[str]:
                 break
 
 
-def _with_splits(contents: Contents, job: ImportJob) -> Contents:
+def _with_splits(data: GraphData, job: ImportJob) -> GraphData:
     fractions = job.config.random_split
-    if fractions is None and (contents.splits or contents.labels is None):
-        return contents
+    if fractions is None and (data.examples.splits or data.examples.labels is None):
+        return data
     fractions = fractions or DEFAULT_FRACTIONS
     job.notes.append(f"the split is random ({','.join(map(str, fractions))}, seed {job.config.seed})")
-    splits = random_splits(contents.labels, contents.num_examples, fractions, job.config.seed)
-    return contents.changed(splits=splits)
+    splits = random_splits(data.examples.labels, data.num_examples, fractions, job.config.seed)
+    return data.with_examples(splits=splits)

@@ -9,7 +9,9 @@ import pyarrow.compute as pc
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import offsets_of
-from fast_trainer.data._contents import Contents, Ragged
+from fast_trainer.data._examples import SubgraphExamples
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._ragged import Ragged
 from fast_trainer.importers._ids import IdIndex, UnknownIds, id_cells
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._keyed_rows import KeyedRows
@@ -37,7 +39,7 @@ def _members(subgraphs: np.ndarray, nodes: np.ndarray, count: int) -> Ragged:
     return Ragged(offsets_of(np.bincount(pairs >> 32, minlength=count)), pairs & 0xFFFFFFFF)
 
 
-def read_subgnn(folder: Path, job: ImportJob) -> Contents:
+def read_subgnn(folder: Path, job: ImportJob) -> GraphData:
     table = job.open_table(_file(folder, "subgraphs.pth"), header=False, least_columns=3, delimiter="\t")
     chunks = list(table.chunks([0, 1, 2]))
     if not chunks:
@@ -52,7 +54,7 @@ def read_subgnn(folder: Path, job: ImportJob) -> Contents:
     index = IdIndex()
     index.add(member_ids)
     graph_job = job.with_options(undirected=True, edge_header=None)
-    contents, index = read_indexed_tables(_file(folder, "edge_list.txt"), graph_job, index)
+    data, index = read_indexed_tables(_file(folder, "edge_list.txt"), graph_job, index)
 
     has_lists = pc.match_substring_regex(written_labels, r".-.").true_count > 0
     config = dataclasses.replace(job.config, task=job.config.task or ("multilabel" if has_lists else None))
@@ -60,15 +62,15 @@ def read_subgnn(folder: Path, job: ImportJob) -> Contents:
     labels.add(Chunk([written_labels], lines))
     splits.add(written_splits, lines)
     job.notes.append(f"subgraphs: {table.path}: members, label and split; a subgraph's id is its row, from 0")
-    return contents.changed(
-        subgraphs=_members(owners, index.find(member_ids), len(lines)),
+    examples = SubgraphExamples(
+        members=_members(owners, index.find(member_ids), len(lines)),
         labels=labels.finish(list_separator="-"),
         splits=splits_from_column(splits),
-        node_ids=index.release(),
     )
+    return data.with_examples(examples).with_nodes(ids=index.release())
 
 
-def read_elliptic2(folder: Path, job: ImportJob) -> Contents:
+def read_elliptic2(folder: Path, job: ImportJob) -> GraphData:
     components = job.open_table(_file(folder, "connected_components.csv"), ("ccLabel",), header=True, least_columns=2)
     label_column = components.column("ccLabel", "the label")
     rows = KeyedRows(components, 1 if label_column == 0 else 0)
@@ -85,19 +87,14 @@ def read_elliptic2(folder: Path, job: ImportJob) -> Contents:
         source_column="clId1",
         target_column="clId2",
     )
-    contents, index = read_indexed_tables(_file(folder, "background_edges.csv"), graph_job)
+    data, index = read_indexed_tables(_file(folder, "background_edges.csv"), graph_job)
     members = _elliptic2_members(membership, index, rows.index, job)
     if (empty := np.flatnonzero(np.diff(members.offsets) == 0)).size:
         place = components.place(rows.lines[empty[0]])
         raise InputError(f"{place}: the subgraph {rows.index.text(empty[0])} has no member in {membership.path}.")
     job.notes.append(f"subgraphs: {components.path}, with the members in {membership.path}")
-    return contents.changed(
-        subgraphs=members,
-        subgraph_ids=rows.index.release(),
-        labels=labels.finish(),
-        splits={},
-        node_ids=index.release(),
-    )
+    examples = SubgraphExamples(members=members, own_ids=rows.index.release(), labels=labels.finish())
+    return data.with_examples(examples).with_nodes(ids=index.release())
 
 
 def _elliptic2_members(table: Table, nodes: IdIndex, subgraphs: IdIndex, job: ImportJob) -> Ragged:

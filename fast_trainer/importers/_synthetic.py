@@ -8,7 +8,7 @@ import numpy as np
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._arrays import rows_per_chunk
-from fast_trainer.data._contents import Contents
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import class_labels, numbered
 from fast_trainer.data._splits import random_splits
 from fast_trainer.importers._job import ImportJob
@@ -97,7 +97,7 @@ def _features(recipe: Recipe, seed: int, classes: np.ndarray) -> Iterator[np.nda
         yield rows + random.standard_normal(rows.shape, np.float32)
 
 
-def read_synthetic(name: str, job: ImportJob) -> Contents:
+def read_synthetic(name: str, job: ImportJob) -> GraphData:
     if name not in RECIPES:
         raise InputError(f"There is no synthetic graph {shown(name)}; choose from {', '.join(RECIPES)}.")
     recipe, seed = RECIPES[name], job.config.seed
@@ -108,7 +108,7 @@ def read_synthetic(name: str, job: ImportJob) -> Contents:
             bar.update(len(sources))
     classes = _classes(recipe, seed)
     labels = class_labels(classes, numbered(recipe.num_classes), None)
-    return Contents(
+    return GraphData.plain(
         sorter.finish(recipe.num_nodes),
         job.features.write(_features(recipe, seed, classes), lambda row, column: f"Row {row}"),
         labels,

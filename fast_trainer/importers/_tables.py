@@ -6,7 +6,7 @@ import numpy as np
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._options import flag_name
-from fast_trainer.data._contents import Contents
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.importers._config import ImportConfig
 from fast_trainer.importers._edge_table import EdgeTable
 from fast_trainer.importers._feature_file import NodeFile, open_features
@@ -30,12 +30,12 @@ def _check_options(config: ImportConfig) -> None:
             raise InputError(f"{flag_name(option)} needs {' or '.join(map(flag_name, files))}.")
 
 
-def read_tables(edges_path: Path, job: ImportJob) -> Contents:
-    contents, index = read_indexed_tables(edges_path, job)
-    return contents.changed(node_ids=index.release())
+def read_tables(edges_path: Path, job: ImportJob) -> GraphData:
+    data, index = read_indexed_tables(edges_path, job)
+    return data.with_nodes(ids=index.release())
 
 
-def read_indexed_tables(edges_path: Path, job: ImportJob, index: IdIndex | None = None) -> tuple[Contents, IdIndex]:
+def read_indexed_tables(edges_path: Path, job: ImportJob, index: IdIndex | None = None) -> tuple[GraphData, IdIndex]:
     """Reads the tables, and returns the id index too, for a caller with more ids to look up.
 
     A given `index` may already hold some ids.
@@ -61,10 +61,10 @@ def read_indexed_tables(edges_path: Path, job: ImportJob, index: IdIndex | None 
     edges.read()
     graph = edges.graph(index.sort_if_integers() if index.origin is None else None)
 
-    contents = Contents(graph)
+    data = GraphData.plain(graph)
     if nodes is not None:
         listed = np.arange(num_listed)
-        contents = Contents(
+        data = GraphData.plain(
             graph,
             nodes.features(len(index)),
             nodes.labels and nodes.labels.spread(listed, listed, len(index)),
@@ -72,7 +72,7 @@ def read_indexed_tables(edges_path: Path, job: ImportJob, index: IdIndex | None 
             encodings=list(nodes.encodings.values()) or None,
         )
     if feature_file is not None:
-        contents = contents.changed(features=feature_file.features(index, num_listed))
+        data = data.with_nodes(features=feature_file.features(index, num_listed))
     if label_file is not None:
-        contents = contents.changed(labels=label_file.labels(index, num_listed))
-    return contents, index
+        data = data.with_examples(labels=label_file.labels(index, num_listed))
+    return data, index

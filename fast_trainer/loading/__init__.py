@@ -1,1 +1,1 @@
-"""The loader and the device prefetcher."""
+"""From samples and rows to batches on the device: the batch stream, and `Loader` above it."""

@@ -4,15 +4,17 @@ import weakref
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fast_trainer import _native
-from fast_trainer.core._batch import Batch, map_tensors
+from fast_trainer.core._batch import map_tensors
 from fast_trainer.core._errors import InputError, shown
-from fast_trainer.features._resident import ResidentRows
-from fast_trainer.loading._producer import HostBatch
+from fast_trainer.core._generators import mapped
+from fast_trainer.data._sets import EdgeType
+from fast_trainer.sampling._block import Block
+from fast_trainer.sampling._sample import Rows
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU of the process.
 _MOST_COPIES_UNDER_WAY = 2
@@ -59,73 +61,69 @@ class _Pins:
             del pinned[address]
 
 
-class _Copy(NamedTuple):
-    host: HostBatch
-    """torch does not track memory that it did not pin, so we hold it until the copy is done."""
-    done: Any
+class Parcel(NamedTuple):
+    """The parts of a batch on their way to the device."""
+
+    nodes: dict[str, torch.Tensor]
+    rows: dict[str, Rows]
+    layers: list[dict[EdgeType, Block]]
+    streams: dict[str, torch.Tensor]
+    sizes: tuple[int, int]
+    """The number of examples on this rank and on all ranks."""
+    allocations: list[_native.Allocation]
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Parcel":
+        return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
 
 class DevicePrefetcher:
-    def __init__(self, device: torch.device, overlap: bool) -> None:
-        self._device, self._overlap = device, overlap
-        self._pins = _Pins() if device.type == "cuda" else None
+    """Moves parcels to a device. With `overlap`, a GPU's copy runs on a side stream, one batch ahead of compute."""
 
-    def batches(self, host_batches: Generator[HostBatch, None, None]) -> Generator[Batch, None, None]:
-        with closing(host_batches):
-            if self._pins is not None:
-                yield from self._to_gpu(host_batches, self._pins)
-            else:
-                yield from map(self._to_other_device, host_batches)
+    def __init__(self, device: torch.device, overlap: bool, sampled_there: bool = False) -> None:
+        self._device, self._overlap, self._sampled_there, self._pins = device, overlap, sampled_there, _Pins()
 
-    def _to_other_device(self, host: HostBatch) -> Batch:
-        return _completed(host.batch if self._device.type == "cpu" else host.batch.to(self._device), host.resident)
+    def delivered(self, parcels: Generator[Parcel, None, None]) -> Generator[Parcel, None, None]:
+        if self._device.type != "cuda":
+            return parcels if self._device.type == "cpu" else mapped(lambda parcel: parcel.to(self._device), parcels)
+        return mapped(self._from_gpu_sampler, parcels) if self._sampled_there else self._copied(parcels)
 
-    def _to_gpu(self, host_batches: Iterable[HostBatch], pins: _Pins) -> Generator[Batch, None, None]:
+    def _from_gpu_sampler(self, parcel: Parcel) -> Parcel:
+        # Only the labels are still on the host. Without rows, the sampler has already waited for its stream.
+        return self._handed_over(parcel.to(self._device, True), *(rows.ready for rows in parcel.rows.values()))
+
+    def _copied(self, parcels: Generator[Parcel, None, None]) -> Generator[Parcel, None, None]:
         stream = torch.cuda.Stream(self._device) if self._overlap else None
-        copies: deque[_Copy] = deque()
-        ahead: deque[tuple[Batch, Any, ResidentRows | None]] = deque()
-        try:
-            for host in host_batches:
-                while len(copies) >= _MOST_COPIES_UNDER_WAY:
-                    copies[0].done.synchronize()
-                    copies.popleft()
-                with torch.cuda.device(self._device), torch.cuda.stream(stream):
-                    pins.add(host.allocations)
-                    batch, done = host.batch.to(self._device, non_blocking=True), torch.cuda.Event()
-                    done.record()
-                copies.append(_Copy(host, done))
-                ahead.append((batch, done, host.resident))
-                if len(ahead) > self._overlap:
-                    yield self._hand_over(*ahead.popleft())
-            while ahead:
-                yield self._hand_over(*ahead.popleft())
-        finally:
-            for copy in copies:
-                copy.done.synchronize()
+        # torch does not track memory that it did not pin, so each host parcel is held until its copy is done.
+        under_way: deque[tuple[Parcel, torch.cuda.Event]] = deque()
+        ahead: deque[tuple[Parcel, torch.cuda.Event]] = deque()
+        with closing(parcels):
+            try:
+                for host in parcels:
+                    while len(under_way) >= _MOST_COPIES_UNDER_WAY:
+                        under_way[0][1].synchronize()
+                        under_way.popleft()
+                    with torch.cuda.device(self._device), torch.cuda.stream(stream):
+                        self._pins.add(host.allocations)
+                        ahead.append((host.to(self._device, non_blocking=True), done := torch.cuda.Event()))
+                        done.record()
+                    under_way.append((host, done))
+                    if len(ahead) > self._overlap:
+                        yield self._handed_over(*ahead.popleft())
+                while ahead:
+                    yield self._handed_over(*ahead.popleft())
+            finally:
+                for _, done in under_way:
+                    done.synchronize()
 
-    def _hand_over(self, batch: Batch, done: Any, resident: ResidentRows | None) -> Batch:
-        return _completed(handed_over(batch, done, self._device), resident)
+    def _handed_over(self, parcel: Parcel, *events: torch.cuda.Event | None) -> Parcel:
+        """Passes a parcel from a side stream, whose work for it ends at the events, to the current stream."""
+        consumer = torch.cuda.current_stream(self._device)
+        for event in filter(None, events):
+            consumer.wait_event(event)
 
+        # The memory belongs to the side stream, which must not reuse it while the consumer reads.
+        def lend(tensor: torch.Tensor) -> torch.Tensor:
+            tensor.record_stream(consumer)
+            return tensor
 
-def handed_over(batch: Batch, done: Any, device: torch.device) -> Batch:
-    """From a side stream, whose work for the batch ends at the event `done`, to the current one."""
-    consumer = torch.cuda.current_stream(device)
-    if done is not None:
-        consumer.wait_event(done)
-
-    # The memory belongs to the side stream, which must not reuse it while the consumer reads.
-    def lend(tensor: torch.Tensor) -> torch.Tensor:
-        tensor.record_stream(consumer)
-        return tensor
-
-    return map_tensors(batch, lend)
-
-
-def _completed(batch: Batch, resident: ResidentRows | None) -> Batch:
-    """Gives `x` its rows from device memory, and widens it."""
-    streams = dict(batch)
-    if resident is not None:
-        streams["x"] = resident.merged(batch.x, streams.pop("_placement"), streams.pop("_num_seeds"))
-    if "x" in streams:
-        streams["x"] = streams["x"].float()
-    return Batch(**streams)
+        return map_tensors(parcel, lend)

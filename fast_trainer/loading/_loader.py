@@ -1,25 +1,22 @@
-from collections.abc import Generator, Iterator, Sequence
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
 
 from fast_trainer.cache._choice import CacheChoice
 from fast_trainer.cache._names import DEFAULT_CACHE, DEFAULT_SIZE, DEFAULT_WINDOW
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._options import fanout_list, one_of, random_seed, share, thread_count, whole
-from fast_trainer.data._dataset import Dataset
-from fast_trainer.distributed._job import ALONE, Job, current_job
-from fast_trainer.features._owners import Owners
-from fast_trainer.features._remote import RemoteRows
-from fast_trainer.features._resident import ResidentRows, hottest_local
-from fast_trainer.loading._device import DevicePrefetcher, usable_device
-from fast_trainer.loading._gpu_producer import GpuProducer
-from fast_trainer.loading._producer import BatchProducer, Sources, prefetch_depth
-from fast_trainer.sampling import _gpu
-from fast_trainer.sampling._first_hop import FirstHop
+from fast_trainer.data._dataset import Dataset, data_of
+from fast_trainer.distributed._job import ALONE, current_job
+from fast_trainer.loading._building import LoadingOptions, open_stream
+from fast_trainer.loading._device import usable_device
+from fast_trainer.loading._stream import BatchStream
+from fast_trainer.sampling._config import SamplingConfig
 from fast_trainer.sampling._workload import Workload
 
 
@@ -46,8 +43,6 @@ class Loader:
         cache, cache_size, cache_window: Which remote rows a rank keeps on a partitioned dataset.
         device_fraction: The share of the local rows, hottest first, that is kept on the device.
     """
-
-    _evaluation = False
 
     def __init__(
         self,
@@ -79,107 +74,54 @@ class Loader:
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise InputError(f"A Dataset is needed, not {type(dataset).__name__}; see Dataset.open and from_pyg.")
-        contents, device = dataset._contents, usable_device(device)
-        job = current_job() if distributed else ALONE
-        self._epoch = 0
-        workload = self._workload = Workload(
-            contents=contents,
+        self._dataset, self._examples = dataset, data_of(dataset).select(seeds)
+        switches = {"replace": replace, "drop_last": drop_last, "replay": replay, "labor": labor, "weighted": weighted}
+        self._sampling = SamplingConfig(
             fanouts=fanout_list("fanouts", fanouts),
-            seed=random_seed("seed", seed),
-            examples=contents.examples(seeds),
             batch_size=whole(1)("batch_size", batch_size),
-            shuffle=shuffle,
-            drop_last=drop_last,
-            replace=bool(replace),
-            labor=bool(labor),
-            weighted=bool(weighted),
-            replay=replay,
-            evaluation=self._evaluation,
-            rank=job.rank,
-            num_ranks=job.size,
+            **{name: bool(value) for name, value in switches.items()},
         )
         num_threads = thread_count("num_threads", num_threads)
-        prefetch = prefetch_depth(prefetch, num_threads)
-        choice = CacheChoice(cache, cache_size, cache_window)
-        device_fraction = share("device_fraction", device_fraction)
-        if one_of("cpu", "cuda")("sampler", sampler) == "cuda":
-            check_gpu_sampler(workload, device)
-        first_hop = None if fuse is None else FirstHop.of(fuse, contents)
-        if first_hop is not None and not features:
-            raise InputError("fuse needs the features; leave out fuse or features=False.")
-        if job.size > 1:
-            _check_alike(
-                job, dataset, workload, {"features": bool(features), "fuse": fuse, "prefetch > 0": prefetch > 0}
-            )
-        inputs, remote = contents.model_inputs if features else None, None
-        if inputs is not None and workload.fetches:
-            remote = RemoteRows(Owners(inputs, job, first_hop, prefetch), choice.directory(workload))
-        sources = Sources(
-            graph=contents.graph,
-            features=inputs,
-            labels=None if contents.labels is None else contents.labels.values,
-            subgraphs=contents.subgraphs,
-            widen=device.type == "cpu",
+        self._options = LoadingOptions(
+            device=usable_device(device),
+            num_threads=num_threads,
+            prefetch=num_threads + 1 if prefetch is None else whole(0)("prefetch", prefetch),
+            device_prefetch=bool(device_prefetch),
+            sampler=one_of("cpu", "cuda")("sampler", sampler),
+            device_fraction=share("device_fraction", device_fraction),
+            cache=CacheChoice(cache, cache_size, cache_window),
             edge_ids=edge_ids,
-            remote=remote,
-            first_hop=first_hop,
         )
-        hottest = hottest_local(workload, device_fraction) if features and device_fraction else np.zeros(0, np.int64)
-        self._producer: BatchProducer | GpuProducer
-        if sampler == "cuda":
-            self._producer = GpuProducer(sources, workload, hottest, _gpu.Gpu(device), prefetch)
-        else:
-            resident = ResidentRows(inputs, hottest, device) if inputs is not None and len(hottest) else None
-            self._producer = BatchProducer(sources, len(workload.fanouts), num_threads, prefetch, resident)
-        self._prefetcher = DevicePrefetcher(device, bool(device_prefetch))
+        self._seed, self._shuffle, self._distributed = random_seed("seed", seed), shuffle, distributed
+        self._fuse, self._features, self._epoch, self._epoch_is_set = fuse, bool(features), 0, False
+        self._built_in, self._length = os.getpid(), len(self._stream)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass this epoch, counted from 0."""
-        self._epoch = whole(0)("epoch", epoch)
+        self._epoch, self._epoch_is_set = whole(0)("epoch", epoch), True
 
     def __len__(self) -> int:
-        return len(self._workload)
+        return self._length
 
     def __iter__(self) -> Iterator[Batch]:
+        if (worker := torch.utils.data.get_worker_info()) is not None and os.getpid() != self._built_in:
+            if worker.num_workers > 1:
+                raise InputError(
+                    f"Each of the DataLoader's {worker.num_workers} workers would give all batches of this Loader; "
+                    "iterate it directly, since it has threads of its own (num_threads), or pass num_workers=0."
+                )
+            if not self._epoch_is_set:
+                warnings.warn("A DataLoader's worker restarts the Loader's epochs; call set_epoch.", stacklevel=2)
         self._epoch += 1
-        return self._batches(self._epoch - 1)
+        return self._stream.batches(self._epoch - 1)
 
-    def _batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
-        steps = self._workload.steps(epoch, first_step)
-        if isinstance(self._producer, GpuProducer):
-            return self._producer.batches(steps, len(self) - first_step)
-        return self._prefetcher.batches(self._producer.batches(steps, len(self) - first_step))
+    def __getstate__(self) -> dict[str, object]:
+        """A copy goes on from the same epoch, and builds its own stream on its first pass."""
+        return {name: value for name, value in self.__dict__.items() if name != "_stream"}
 
-    def _take_stage_seconds(self) -> dict[str, float]:
-        """The threads' time in each stage since the last call."""
-        return self._producer.meter.take_seconds()
-
-    def _take_traffic(self) -> dict[str, int]:
-        """This rank's rows from each tier, and its bytes, since the last call."""
-        return self._producer.meter.take_traffic()
-
-
-def check_gpu_sampler(workload: Workload, device: torch.device) -> None:
-    if workload.replay or workload.weighted or workload.contents.subgraphs is not None:
-        raise InputError("The sampler cuda takes no subgraphs, replay or weighted sampling; choose the sampler cpu.")
-    _gpu.cuda_runtime(device)
-
-
-def check_same_dataset(job: Job, dataset: Dataset) -> None:
-    job.agree({"their dataset's fingerprint": dataset._fingerprint}, "give all of them copies of one dataset")
-
-
-def _check_alike(job: Job, dataset: Dataset, workload: Workload, more: dict[str, Any]) -> None:
-    options = ("fanouts", "batch_size", "seed", "shuffle", "drop_last", "replace", "labor", "weighted", "replay")
-    check_same_dataset(job, dataset)
-    job.agree(
-        {"seeds": f"{len(workload.examples)} ids ({xxhash.xxh3_64_hexdigest(workload.examples.tobytes())})"},
-        "give every rank all seeds, which the loader shares out, or pass distributed=False",
-    )
-    job.agree({name: getattr(workload, name) for name in options} | more, "give all of them the same")
-
-
-class EvaluationLoader(Loader):
-    """Draws the same neighbours in every step and epoch, so a result does not depend on its batch."""
-
-    _evaluation = True
+    @cached_property
+    def _stream(self) -> BatchStream:
+        job, data = current_job() if self._distributed else ALONE, data_of(self._dataset)
+        place = {"seed": self._seed, "shuffle": self._shuffle, "rank": job.rank, "num_ranks": job.size}
+        workload = Workload(data=data, examples=self._examples, sampling=self._sampling, **place)
+        return open_stream(self._dataset, workload, job, self._options, self._fuse, self._features)

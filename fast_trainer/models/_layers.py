@@ -10,7 +10,9 @@ from fast_trainer.distributed._batch_norm import Synchronisable
 from fast_trainer.models._activation import IDENTITY, Activation
 from fast_trainer.models._aggregate import Aggregation
 from fast_trainer.models._dense import dense
-from fast_trainer.sampling._block import Block
+from fast_trainer.sampling._block import Block, Extra, destinations_of, extra_of
+
+_GCN_TERMS: tuple[Extra, Extra] = ("gcn_norm", "gcn_loop_weight")
 
 
 def sampling_scale(block: Block, dtype: torch.dtype) -> Tensor:
@@ -29,7 +31,7 @@ def _weight_type(x: Tensor) -> torch.dtype:
 
 def _per_edge(of_destinations: Tensor, block: Block) -> Tensor:
     # Unlike indexing, index_select has a deterministic gradient on the CPU.
-    return of_destinations.index_select(0, block._destinations)
+    return of_destinations.index_select(0, destinations_of(block))
 
 
 def _is_loop(block: Block) -> Tensor:
@@ -98,9 +100,7 @@ class GcnLayer(nn.Module):
 
     def forward(self, x: Tensor, block: Block, activation: Activation = IDENTITY) -> Tensor:
         dtype, own, weights = _weight_type(x), slice(block.num_dst), None
-        norm, loop_weights = (
-            block._of_sources(terms).to(dtype).unsqueeze(1) for terms in block._origin.graph.gcn_terms
-        )
+        norm, loop_weights = (extra_of(block, name).to(dtype).unsqueeze(1) for name in _GCN_TERMS)
         if block.aggregate is None:
             # A node's own term is added exactly, so a drawn loop must not count again.
             weights = norm.index_select(0, block.indices).masked_fill(_is_loop(block).unsqueeze(1), 0)
@@ -165,7 +165,7 @@ class GatLayer(nn.Module):
     @staticmethod
     def _attention(as_source: Tensor, as_destination: Tensor, block: Block) -> tuple[Tensor, Tensor]:
         """Returns the softmax over each destination's edges and itself, as [edges, heads] and [destinations, heads]."""
-        destinations = block._destinations
+        destinations = destinations_of(block)
         own = F.leaky_relu(as_source[: block.num_dst] + as_destination, 0.2)
         edges = F.leaky_relu(as_source.index_select(0, block.indices) + _per_edge(as_destination, block), 0.2)
         edges = edges.masked_fill(_is_loop(block).unsqueeze(1), -math.inf)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._arrays import as_numpy
-from fast_trainer.data._contents import Contents
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._texts import ABSENT, TextNumbers, to_arrow
 from fast_trainer.importers._ids import ID_NAMES
 from fast_trainer.importers.tables._cells import as_numbers, as_texts, without_zero_fractions
@@ -30,8 +30,8 @@ def checked_parts(given: object, num_nodes: int, num_parts: int, origin: str) ->
     return parts.astype(np.int32)
 
 
-def read_assignment(path: Path, contents: Contents, num_parts: int, scratch: Path) -> np.ndarray:
-    num_nodes, array = contents.graph.num_nodes, map_if_array(path, scratch)
+def read_assignment(path: Path, data: GraphData, num_parts: int, scratch: Path) -> np.ndarray:
+    num_nodes, array = data.graph.num_nodes, map_if_array(path, scratch)
     if array is not None:
         return checked_parts(array, num_nodes, num_parts, str(path))
     table = open_table(path, scratch, Expectation(names_a_header=_is_header))
@@ -49,7 +49,7 @@ def read_assignment(path: Path, contents: Contents, num_parts: int, scratch: Pat
         # Beside a lone column of parts, pandas' nameless index holds the ids.
         id_column = next((column for column in (*columns, 0) if column != part_column), None)
     if id_column is not None:
-        return _by_id(table, id_column, part_column, contents, num_parts)
+        return _by_id(table, id_column, part_column, data, num_parts)
     parts = [_parts_in(table, chunk, num_parts) for chunk in table.chunks([part_column])]
     if (count := sum(map(len, parts))) != num_nodes:
         raise InputError(f"{path} has {count:,} rows, but there are {num_nodes:,} nodes; or add a first column of ids.")
@@ -60,8 +60,8 @@ def _is_header(row: Sequence[str]) -> bool:
     return any(plain_name(cell) in _PART_NAMES for cell in row) or not any(map(str.isdigit, row[-1]))
 
 
-def _by_id(table: Table, id_column: int, part_column: int, contents: Contents, num_parts: int) -> np.ndarray:
-    ids, parts = _node_ids(contents), np.full(contents.graph.num_nodes, -1, np.int32)
+def _by_id(table: Table, id_column: int, part_column: int, data: GraphData, num_parts: int) -> np.ndarray:
+    ids, parts = _node_ids(data), np.full(data.graph.num_nodes, -1, np.int32)
     for chunk in table.chunks([id_column, part_column]):
         texts, given = as_texts(chunk.columns[0]), _parts_in(table, chunk, num_parts)
         nodes = ids.find(texts)
@@ -83,12 +83,12 @@ def _by_id(table: Table, id_column: int, part_column: int, contents: Contents, n
     return parts
 
 
-def _node_ids(contents: Contents) -> TextNumbers:
-    ids, numbers = TextNumbers(), contents.original_index
-    if contents.node_ids is not None:
-        ids.add(to_arrow(contents.node_ids))
+def _node_ids(data: GraphData) -> TextNumbers:
+    ids, numbers = TextNumbers(), data.nodes.original_index
+    if data.nodes.ids is not None:
+        ids.add(to_arrow(data.nodes.ids))
     else:
-        ids.add(as_texts(pa.array(np.arange(contents.graph.num_nodes) if numbers is None else numbers)))
+        ids.add(as_texts(pa.array(np.arange(data.graph.num_nodes) if numbers is None else numbers)))
     return ids
 
 

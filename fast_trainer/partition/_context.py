@@ -4,21 +4,22 @@ from pathlib import Path
 import numpy as np
 
 from fast_trainer.data._arrays import read_only
-from fast_trainer.data._contents import Contents
 from fast_trainer.data._edge_sorter import EdgeSorter
 from fast_trainer.data._graph import Graph
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import only
 
 
 class PartitionContext:
     """A partition context holds what a partition strategy is told. See docs/partitioning.md."""
 
-    def __init__(self, _contents: Contents, _scratch: Path, /, num_parts: int, seed: int) -> None:
-        self._contents, self._scratch = _contents, _scratch
+    def __init__(self, _data: GraphData, _scratch: Path, /, num_parts: int, seed: int) -> None:
+        self._data, self._scratch = _data, _scratch
         self.num_parts, self.seed = num_parts, seed
-        self.num_nodes: int = _contents.graph.num_nodes
-        self.indptr: np.ndarray = read_only(_contents.graph.indptr)
-        self.indices: np.ndarray = read_only(_contents.graph.indices)
-        self.seeds: np.ndarray = read_only(_contents.seed_nodes(_contents.labelled("train")))
+        self.num_nodes: int = _data.graph.num_nodes
+        self.indptr: np.ndarray = read_only(_data.graph.indptr)
+        self.indices: np.ndarray = read_only(_data.graph.indices)
+        self.seeds: np.ndarray = read_only(_data.examples.seed_nodes(_data.examples.labelled("train")))
 
     @cached_property
     def _loads(self) -> np.ndarray:
@@ -26,15 +27,15 @@ class PartitionContext:
 
         The columns count what each node adds to its part: nodes, training examples, labelled ones of those, and edges.
         """
-        contents, loads = self._contents, np.ones((self.num_nodes, 4), np.float32)
-        loads[:, 1] = self._shares(contents.splits.get("train", np.zeros(0, np.int64)))
-        loads[:, 2] = self._shares(contents.labelled("train"))
-        loads[:, 3] = contents.graph.in_degrees()
+        data, loads = self._data, np.ones((self.num_nodes, 4), np.float32)
+        loads[:, 1] = self._shares(data.examples.splits.get("train", np.zeros(0, np.int64)))
+        loads[:, 2] = self._shares(data.examples.labelled("train"))
+        loads[:, 3] = data.graph.in_degrees()
         return loads
 
     @cached_property
     def _undirected(self) -> Graph:
-        graph = self._contents.graph
+        graph = self._data.graph
         if _is_symmetric(graph):
             return graph
         sorter = EdgeSorter(self._scratch, undirected=True)
@@ -43,12 +44,10 @@ class PartitionContext:
         return sorter.finish(graph.num_nodes)
 
     def _shares(self, examples: np.ndarray) -> np.ndarray:
-        """Returns how many of the examples each node carries. A subgraph counts as one, spread over its members."""
-        if self._contents.subgraphs is None:
-            return np.bincount(examples, minlength=self.num_nodes)
-        members = self._contents.subgraphs.take(examples)
-        sizes = np.diff(members.offsets)
-        return np.bincount(members.values, 1 / np.repeat(sizes, sizes), self.num_nodes)
+        """Each example counts as one, spread over its seeds."""
+        seeds = self._data.examples.seeds(examples)
+        sizes = np.diff(seeds.seed_ptr)
+        return np.bincount(only(seeds.nodes), 1 / np.repeat(sizes, sizes), self.num_nodes)
 
 
 def _is_symmetric(graph: Graph) -> bool:

@@ -1,6 +1,5 @@
 """Writes a dataset's arrays in a new order of the nodes, in memory that grows with the nodes alone."""
 
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,29 +16,25 @@ from fast_trainer.data._arrays import (
     rows_per_chunk,
     write_npy,
 )
-from fast_trainer.data._contents import Contents, Ragged
 from fast_trainer.data._features import STORAGE, Features
 from fast_trainer.data._graph import Graph, index_dtype
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._ragged import Ragged
 
 _VALUES_PER_CHUNK = 1 << 22
 
 
-def renumbered(contents: Contents, order: np.ndarray, book: RangePartitionBook, scratch: Path) -> Contents:
-    """Returns the contents in a new node order, in which new node i is old node order[i]."""
+def renumbered(data: GraphData, order: np.ndarray, book: RangePartitionBook, scratch: Path) -> GraphData:
+    """Returns the dataset in a new node order, in which new node i is old node order[i]."""
     new_of = np.empty_like(order)
     new_of[order] = np.arange(len(order))
-    contents = contents.changed(
-        graph=_graph(contents.graph, order, new_of, scratch),
-        features=contents.features and _features(contents.features, new_of, book, scratch),
-        node_ids=None if contents.node_ids is None else _lists(contents.node_ids, order, scratch / "new-ids.npy"),
+    nodes = data.nodes
+    edge_sets = {key: _graph(edges, order, new_of, scratch) for key, edges in data.edge_sets.items()}
+    return GraphData(data.node_sets, edge_sets, data.examples.renumbered(order, new_of)).with_nodes(
+        features=nodes.features and _features(nodes.features, new_of, book, scratch),
+        ids=None if nodes.ids is None else _lists(nodes.ids, order, scratch / "new-ids.npy"),
         parts=book,
-        original_index=order if contents.original_index is None else contents.original_index[order],
-    )
-    if contents.subgraphs is not None:
-        return contents.changed(subgraphs=Ragged(contents.subgraphs.offsets, new_of[contents.subgraphs.values]))
-    return contents.changed(
-        labels=contents.labels and dataclasses.replace(contents.labels, values=contents.labels.values[order]),
-        splits={name: new_of[ids] for name, ids in contents.splits.items()},
+        original_index=order if nodes.original_index is None else nodes.original_index[order],
     )
 
 

@@ -1,1 +1,1 @@
-"""Random keys, the seed schedule, sampled blocks and access probabilities."""
+"""From examples to samples: the schedule, the random keys, the two samplers and `Block`."""

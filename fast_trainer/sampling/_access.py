@@ -15,7 +15,7 @@ def spread(graph: Graph, values: np.ndarray) -> np.ndarray:
 
 def access_probability(workload: Workload, seed_nodes: np.ndarray | None = None) -> np.ndarray:
     """The vertex inclusion probability of SALIENT++ (Kaler et al., 2023), which takes draws as independent."""
-    graph = workload.contents.graph
+    graph = workload.data.graph
     seeds, counts = np.unique(workload.seed_nodes if seed_nodes is None else seed_nodes, return_counts=True)
     degrees = np.maximum(graph.in_degrees(), 1).astype(np.float32)
     # The logarithm of the chance to be absent keeps its precision where that chance is close to 1.
@@ -24,7 +24,7 @@ def access_probability(workload: Workload, seed_nodes: np.ndarray | None = None)
         log_absent[seeds] = counts * np.log1p(-workload.batch_share)
         for fanout in workload.fanouts:
             log_absent += spread(
-                graph, np.log1p(_edge_chance(degrees, fanout, workload.replace) * np.expm1(log_absent))
+                graph, np.log1p(_edge_chance(degrees, fanout, workload.sampling.replace) * np.expm1(log_absent))
             )
     return -np.expm1(log_absent)
 

@@ -1,28 +1,51 @@
+import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.data._graph import Graph
-from fast_trainer.sampling._hops import Hop
+from fast_trainer.data._graph import NEGATIVE_GCN_WEIGHTS, Graph
+from fast_trainer.sampling._step import Hop
+
+Extra = Literal["src_id", "src_degree", "dst_degree", "e_id", "edge_weight", "gcn_norm", "gcn_loop_weight"]
+
+
+class Extras(Protocol):
+    """Gives what a block does not carry, by name. A pickled block has a dict in its place."""
+
+    def __getitem__(self, name: Extra, /) -> Tensor | None: ...
 
 
 @dataclass(frozen=True, eq=False)
-class BlockOrigin:
-    """Enough to work out on demand whatever a batch does not carry. It stays on the host."""
+class HostExtras:
+    """Looks a block's extras up in the graph on the host. Edge ids are drawn again, since draws are pure."""
 
     graph: Graph
-    hop: Hop
+    draw: Hop
     sources: np.ndarray
-    unpacks_edge_ids: bool
-    is_fused: bool = False
+    num_dst: int
+
+    def __getitem__(self, name: Extra) -> Tensor | None:
+        graph, sources = self.graph, self.sources
+        if name == "edge_weight":
+            return None if graph.weights is None else torch.from_numpy(graph.weights[self._edge_ids])
+        if name in ("gcn_norm", "gcn_loop_weight"):
+            return torch.from_numpy(graph.gcn_terms[name == "gcn_loop_weight"][sources])
+        if name in ("src_degree", "dst_degree"):
+            return torch.from_numpy(graph.in_degrees(sources if name == "src_degree" else sources[: self.num_dst]))
+        return torch.from_numpy(self._edge_ids if name == "e_id" else sources)
+
+    @cached_property
+    def _edge_ids(self) -> np.ndarray:
+        return self.graph.native().drawn_edges(self.sources[: self.num_dst], self.draw.native())
 
 
+@dataclass(eq=False, repr=False)
 class Block:
     """One layer's sampled edges, in positions of `batch.n_id`.
 
@@ -30,9 +53,12 @@ class Block:
     A block unpacks as `(edge_index, e_id, (num_src, num_dst))`. A fused one has `aggregate` in place of edges.
     """
 
-    def __init__(self, _indptr: Tensor, _content: Tensor, _origin: BlockOrigin, /) -> None:
-        """The content is the indices, or the aggregate."""
-        self._indptr, self._content, self._origin = _indptr, _content, _origin
+    _indptr: Tensor
+    _indices: Tensor | None
+    _num_src: int
+    _extras: Extras
+    _unpacks_edge_ids: bool = False
+    _aggregate: Tensor | None = None
 
     @property
     def indptr(self) -> Tensor:
@@ -40,18 +66,18 @@ class Block:
 
     @property
     def indices(self) -> Tensor:
-        if self._origin.is_fused:
+        if self._indices is None:
             raise InputError("A fused block has no edges; read its `aggregate`, or do not fuse.")
-        return self._content
+        return self._indices
 
     @property
     def aggregate(self) -> Tensor | None:
         """Each destination's neighbours, reduced as the model's `first_hop` says. None unless fused."""
-        return self._content if self._origin.is_fused else None
+        return self._aggregate
 
     @property
     def num_src(self) -> int:
-        return len(self._origin.sources)
+        return self._num_src
 
     @property
     def num_dst(self) -> int:
@@ -68,27 +94,27 @@ class Block:
 
     @cached_property
     def src_id(self) -> Tensor:
-        return self._beside_edges(self._origin.sources)
+        return extra_of(self, "src_id")
 
     @cached_property
     def src_degree(self) -> Tensor:
         """Each source's in-degree in the whole graph."""
-        return self._beside_edges(self._origin.graph.in_degrees(self._origin.sources))
+        return extra_of(self, "src_degree")
 
     @cached_property
     def dst_degree(self) -> Tensor:
         """Each destination's in-degree in the whole graph."""
-        return self._beside_edges(self._origin.graph.in_degrees(self._origin.sources[: self.num_dst]))
+        return extra_of(self, "dst_degree")
 
     @cached_property
     def e_id(self) -> Tensor:
         """Each edge's position in `dataset.indices`."""
-        return self._beside_edges(self._stored_positions)
+        return extra_of(self, "e_id")
 
     @cached_property
     def edge_weight(self) -> Tensor | None:
-        weights = self._origin.graph.weights
-        return None if weights is None else self._beside_edges(weights[self._stored_positions])
+        weights = self._extras["edge_weight"]
+        return None if weights is None else weights.to(self._indptr.device)
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Block":
         return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
@@ -97,7 +123,7 @@ class Block:
         return 3
 
     def __iter__(self) -> Iterator[Any]:
-        return iter((self.edge_index, self.e_id if self._origin.unpacks_edge_ids else None, self.size))
+        return iter((self.edge_index, self.e_id if self._unpacks_edge_ids else None, self.size))
 
     def __getitem__(self, index: int | slice) -> Any:
         return tuple(self)[index]
@@ -105,24 +131,36 @@ class Block:
     def __repr__(self) -> str:
         return f"Block(num_src={self.num_src}, num_dst={self.num_dst}, edges={int(self._indptr[-1])})"
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle holds the extras' values, and so not the graph."""
+        values = dict.fromkeys(get_args(Extra))
+        for name in values:
+            with contextlib.suppress(InputError):
+                values[name] = self._extras[name]
+        return self.__dict__ | {"_extras": values}
+
     @cached_property
     def _destinations(self) -> Tensor:
         return torch.repeat_interleave(self._indptr.diff(), output_size=len(self.indices))
 
-    @cached_property
-    def _stored_positions(self) -> np.ndarray:
-        origin = self._origin
-        return origin.graph.native().drawn_edges(origin.sources[: self.num_dst], origin.hop.native())
-
-    def _fused(self, aggregate: Tensor) -> "Block":
-        origin = replace(self._origin, sources=self._origin.sources[: self.num_dst], is_fused=True)
-        return Block(self._indptr, aggregate, origin)
-
-    def _of_sources(self, per_node: np.ndarray) -> Tensor:
-        return self._beside_edges(per_node[self._origin.sources])
-
-    def _beside_edges(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._indptr.device)
-
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Block":
-        return Block(change(self._indptr), change(self._content), self._origin)
+        indptr, indices, sums = (t if t is None else change(t) for t in (self._indptr, self._indices, self._aggregate))
+        assert indptr is not None
+        return Block(indptr, indices, self._num_src, self._extras, self._unpacks_edge_ids, sums)
+
+
+def extra_of(block: Block, name: Extra) -> Tensor:
+    values = block._extras[name]
+    if values is None:  # Only the GCN terms can be missing, in a block that was pickled.
+        raise InputError(NEGATIVE_GCN_WEIGHTS)
+    return values.to(block.indptr.device)
+
+
+def destinations_of(block: Block) -> Tensor:
+    """Each edge's destination."""
+    return block._destinations
+
+
+def with_aggregate(block: Block, aggregate: Tensor) -> Block:
+    """The block as a fused one."""
+    return Block(block.indptr, None, block.num_dst, block._extras, block._unpacks_edge_ids, aggregate)

@@ -1,31 +1,33 @@
 """The first layer's neighbour sum, for a model that lets the loader take it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fast_trainer import _native
 from fast_trainer.core._errors import InputError, shown
-from fast_trainer.data._contents import Contents
 from fast_trainer.data._graph import Graph
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import only
 
 KINDS = ("mean", "sum", "weighted-sum", "gcn")
 
 
 @dataclass(frozen=True, eq=False)
 class FirstHop:
+    """How the rows of a fused hop are reduced: one of KINDS, with the weights that it needs."""
+
     kind: str
     graph: Graph
     widening: str
 
     @classmethod
-    def of(cls, kind: Any, contents: Contents) -> "FirstHop":
+    def of(cls, kind: object, data: GraphData) -> "FirstHop":
         if not isinstance(kind, str) or kind not in KINDS:
             raise InputError(f"The first hop is {shown(kind)}, but must be None or one of {', '.join(KINDS)}.")
-        if contents.subgraphs is not None:
+        if data.examples.marks_seeds:
             raise InputError("Subgraphs cannot be fused, since a row's mark depends on its subgraph; do not fuse.")
-        return cls(kind, contents.graph, contents.model_inputs.widening)
+        return cls(kind, data.graph, only(data.model_inputs).widening)
 
     @property
     def edge_weights(self) -> np.ndarray | None:
@@ -40,11 +42,11 @@ class FirstHop:
         return _native.FirstHop(self.graph.native(), self.edge_weights, self.source_scale, mean, stored)
 
 
-def chosen_fusion(choice: str, model: Any, contents: Contents) -> str | None:
+def chosen_fusion(choice: str, model: object, data: GraphData) -> str | None:
     """What `--fuse` means for this model and dataset."""
     kind = getattr(model, "first_hop", None)
     if choice == "on" and kind is None:
         raise InputError(f"--fuse is on, but {type(model).__name__} names no first_hop; choose auto.")
-    if choice == "off" or kind is None or (choice == "auto" and contents.subgraphs is not None):
+    if choice == "off" or kind is None or (choice == "auto" and data.examples.marks_seeds):
         return None
-    return FirstHop.of(kind, contents).kind
+    return FirstHop.of(kind, data).kind

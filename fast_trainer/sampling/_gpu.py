@@ -1,8 +1,5 @@
-"""One loader's side of a GPU: its stream, its kernels and the memory that they read."""
-
 import contextlib
 from importlib import import_module
-from typing import Any
 
 import numpy as np
 import torch
@@ -37,19 +34,19 @@ def mismatch(what: str) -> TrainingError:
 
 
 class Gpu:
-    """All of its work is on one side stream, so torch reuses a freed tensor only after the kernels that read it."""
+    """One loader's stream and kernels. All of its work is on that stream, so freed tensors are safe to reuse."""
 
     def __init__(self, device: torch.device) -> None:
         runtime, self.device = cuda_runtime(device), device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.kernels = _native.Kernels(runtime, device.index or 0, self._stream.cuda_stream if self._stream else 0)
 
-    def working(self) -> contextlib.AbstractContextManager[Any]:
+    def working(self) -> contextlib.AbstractContextManager[None]:
         """Enter it on each thread, and never across a yield."""
         return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
-    def work_so_far(self) -> Any:
-        """An event, or None on the host."""
+    def work_so_far(self) -> torch.cuda.Event | None:
+        """An event that follows all work queued so far, or None on the host."""
         return None if self._stream is None else self._stream.record_event()
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -1,58 +1,31 @@
-"""Sampling with the CUDA kernels. It gives the CPU's batches, bit for bit."""
-
 import time
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fast_trainer import _native
 from fast_trainer.core._errors import InputError
-from fast_trainer.data._contents import Contents
+from fast_trainer.core._meter import Meter
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import EdgeType, only
+from fast_trainer.sampling._block import Extras, HostExtras
 from fast_trainer.sampling._first_hop import FirstHop
 from fast_trainer.sampling._gpu import Gpu, address, mismatch
-from fast_trainer.sampling._hops import Hop
-from fast_trainer.sampling._queue import Prepared, Step, StepQueue
+from fast_trainer.sampling._host_sampler import HostSampler
+from fast_trainer.sampling._sample import FusedHop, Sample, SampledHop
+from fast_trainer.sampling._step import Hop, Step
 
 _UNPLACED = -1
 _MOST_NODES = 2**32 - 2
 
 
-class GpuHop(NamedTuple):
-    indptr: Tensor
-    indices: Tensor
-    """For a fused hop, the destinations' nodes and then each edge's source."""
-    num_sources: int
-
-
-@dataclass
-class GpuSample:
-    step: Step
-    n_id: Tensor
-    nodes: np.ndarray
-    hops: list[GpuHop]
-    weights: Tensor | None
-    fused: bool
-    gpu: Gpu
-    seconds: float
-    reference: Prepared | None = None
-    """The CPU's sample, for the first batch."""
-
-    @property
-    def reads(self) -> tuple[np.ndarray, np.ndarray | None]:
-        if not self.fused:
-            return self.nodes, None
-        with self.gpu.working():
-            return self.hops[-1].indices.cpu().numpy(), self.hops[-1].indptr.cpu().numpy()
-
-
 class GpuSampler:
-    def __init__(self, gpu: Gpu, contents: Contents, first_hop: FirstHop | None) -> None:
-        self._gpu, self._contents, self._first_hop, self._is_checked = gpu, contents, first_hop, False
-        graph = contents.graph
+    """Samples with the CUDA kernels. It gives the host's samples bit for bit, and checks that on the first."""
+
+    def __init__(self, gpu: Gpu, data: GraphData, first_hop: FirstHop | None) -> None:
+        self._gpu, self._data, self._first_hop, self._is_checked = gpu, data, first_hop, False
+        graph = data.graph
         graph.check()
         weighting = (None, None) if first_hop is None else (first_hop.edge_weights, first_hop.source_scale)
         with gpu.working():
@@ -63,10 +36,14 @@ class GpuSampler:
         self._topology = _native.DeviceTopology(indptr, indices, graph.indices.itemsize == 8)
         self._weighting = _native.DeviceWeighting(*weights) if any(weights) else None
 
-    def samples(self, steps: Iterable[Step]) -> Generator[GpuSample, None, None]:
+    def samples(self, steps: Iterable[Step]) -> Generator[Sample, None, None]:
         yield from map(self._checked_sample, steps)
 
-    def _checked_sample(self, step: Step) -> GpuSample:
+    def extras(self, edge_type: EdgeType, draw: Hop, sources: Tensor, num_dst: int) -> Extras:
+        with self._gpu.working():
+            return HostExtras(self._data.edge_sets[edge_type], draw, sources.cpu().numpy(), num_dst)
+
+    def _checked_sample(self, step: Step) -> Sample:
         with self._gpu.working():
             try:
                 sample = self._sample(step)
@@ -75,23 +52,27 @@ class GpuSampler:
                 self._marks.zero_()
                 raise
             if not self._is_checked:
-                sample.reference = self._compared_with_cpu(sample)
-                self._is_checked = len(step.examples) > 0
+                self._compare_with_host(sample)
+                self._is_checked = step.seeds.num_examples > 0
         return sample
 
-    def _sample(self, step: Step) -> GpuSample:
-        started, gpu, fused = time.perf_counter(), self._gpu, self._first_hop is not None
-        nodes, hops, weights = gpu.upload(step.examples), [], None
+    def _sample(self, step: Step) -> Sample:
+        started, gpu, draws = time.perf_counter(), self._gpu, list(map(only, step.hops))
+        nodes, hops = gpu.upload(only(step.seeds.nodes)), list[SampledHop | FusedHop]()
         gpu.kernels.place_seeds(len(nodes), address(nodes), address(self._position_of))
-        for hop in step.hops[: len(step.hops) - fused]:
-            indptr, sources, _ = self._draw(nodes, hop, None)
+        for draw in draws if self._first_hop is None else draws[:-1]:
+            indptr, sources, _ = self._draw(nodes, draw, None)
             nodes = self._relabel(nodes, sources)
-            hops.append(GpuHop(indptr, sources, len(nodes)))
-        if fused:
-            indptr, sources, weights = self._draw(nodes, step.hops[-1], self._weighting)
-            hops.append(GpuHop(indptr, torch.cat([nodes, sources]), len(nodes)))
+            hops.append(SampledHop(indptr, sources, len(nodes)))
+        if self._first_hop is not None:
+            indptr, sources, weights = self._draw(nodes, draws[-1], self._weighting)
+            hops.append(FusedHop(indptr, torch.cat([nodes, sources]), weights, draws[-1]))
         self._position_of.index_fill_(0, nodes, _UNPLACED)
-        return GpuSample(step, nodes, nodes.cpu().numpy(), hops, weights, fused, gpu, time.perf_counter() - started)
+        if done := gpu.work_so_far():
+            done.synchronize()
+        by_set = [dict.fromkeys(self._data.edge_sets, hop) for hop in hops]
+        meter = Meter(sample=time.perf_counter() - started)
+        return Sample(step, dict.fromkeys(self._data.node_sets, nodes), by_set, {}, meter)
 
     def _draw(
         self, nodes: Tensor, hop: Hop, weighting: _native.DeviceWeighting | None
@@ -121,14 +102,13 @@ class GpuSampler:
         gpu.kernels.relabel(len(sources), address(sources), position_of)
         return longer
 
-    def _compared_with_cpu(self, sample: GpuSample) -> Prepared:
-        (expected,) = StepQueue.of_samples(self._contents, len(sample.hops), 1, self._first_hop).prepared([sample.step])
-        if not np.array_equal(sample.nodes, expected.nodes):
+    def _compare_with_host(self, sample: Sample) -> None:
+        (expected,) = HostSampler(self._data, len(sample.hops), first_hop=self._first_hop).samples([sample.step])
+        if not torch.equal(only(sample.nodes).cpu(), only(expected.nodes)):
             raise mismatch("its nodes")
-        for found, (indptr, indices, _) in zip(sample.hops, expected.arrays.hops(), strict=True):
-            if not np.array_equal(found.indptr.cpu(), indptr) or not np.array_equal(found.indices.cpu(), indices):
+        for found, hop in zip(map(only, sample.hops), map(only, expected.hops), strict=True):
+            if not torch.equal(found[0].cpu(), hop[0]) or not torch.equal(found[1].cpu(), hop[1]):
                 raise mismatch("its edges")
-        return expected
 
 
 def _offsets_of(counts: Tensor) -> tuple[Tensor, int]:

@@ -10,6 +10,8 @@ SAMPLER_VERSION = 1
 
 
 class Purpose(IntEnum):
+    """What a key is for. Each purpose has random numbers of its own."""
+
     ORDER = 0
     TRAINING = 1
     EVALUATION = 2

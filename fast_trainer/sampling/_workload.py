@@ -8,61 +8,65 @@ import numpy as np
 from fast_trainer import _native
 from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError
-from fast_trainer.data._contents import Contents
-from fast_trainer.sampling._hops import hops_of_step
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.sampling._config import SamplingConfig
 from fast_trainer.sampling._keys import Purpose, random_key
-from fast_trainer.sampling._queue import GlobalBatch, Step
 from fast_trainer.sampling._schedule import SeedSchedule
+from fast_trainer.sampling._step import Hop, Step
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Workload:
     """Everything that decides what one rank samples. The loader, the caches and the simulator share it."""
 
-    contents: Contents
+    data: GraphData
     examples: np.ndarray
     """Those of all ranks."""
-    fanouts: Sequence[int]
-    batch_size: int
+    sampling: SamplingConfig
+    """With its defaults filled in."""
     seed: int = 0
     shuffle: bool = True
-    drop_last: bool = False
-    replace: bool = False
-    labor: bool = False
-    weighted: bool = False
-    replay: bool = False
     evaluation: bool = False
     """Draws the same neighbours in every step and epoch, so a result does not depend on its batch."""
     rank: int = 0
     num_ranks: int = 1
 
     def __post_init__(self) -> None:
-        if self.labor and (self.replace or self.weighted):
+        if self.sampling.labor and (self.sampling.replace or self.sampling.weighted):
             raise InputError("labor draws evenly and without replacement; leave out labor, or replace and weighted.")
-        if self.weighted:
-            self.contents.graph.check_drawable_by_weight()
+        if self.sampling.weighted:
+            self.data.graph.check_drawable_by_weight()
         if self.is_partitioned:
-            self.contents.book.merged(self.num_ranks)
+            self.data.book.merged(self.num_ranks)
 
     def __len__(self) -> int:
         return len(self._schedule)
 
     @property
+    def fanouts(self) -> Sequence[int]:
+        return self.sampling.fanouts or ()
+
+    @property
+    def batch_size(self) -> int:
+        return self.sampling.batch_size or 1
+
+    @property
     def is_partitioned(self) -> bool:
-        return len(self.contents.book) > 1
+        return len(self.data.book) > 1
 
     @property
     def fetches(self) -> bool:
+        """Whether some rows belong to other ranks."""
         return self.is_partitioned and self.num_ranks > 1
 
     @property
     def owners(self) -> RangePartitionBook:
         """Each rank's nodes. Requires `fetches`."""
-        return self.contents.book.merged(self.num_ranks)
+        return self.data.book.merged(self.num_ranks)
 
     @property
     def local_nodes(self) -> slice:
-        return self.owners[self.rank] if self.fetches else slice(0, self.contents.graph.num_nodes)
+        return self.owners[self.rank] if self.fetches else slice(0, self.data.nodes.count)
 
     @cached_property
     def seed_nodes(self) -> np.ndarray:
@@ -70,7 +74,7 @@ class Workload:
         examples = self.examples
         if self.fetches:
             examples = examples[self._ranks_of(np.arange(len(examples))) == self.rank]
-        return self.contents.seed_nodes(examples)
+        return self.data.examples.seed_nodes(examples)
 
     @property
     def batch_share(self) -> float:
@@ -78,29 +82,28 @@ class Workload:
         return min(1.0, self.batch_size / max(1, len(self.examples))) / (1 if self.fetches else self.num_ranks)
 
     def steps(self, epoch: int, first_step: int = 0) -> Iterator[Step]:
-        epoch = 0 if self.replay else epoch
+        how = self.sampling
+        epoch = 0 if how.replay else epoch
         for step, positions in self._schedule.steps(epoch, first_step):
-            if self.evaluation:
-                key = random_key(self.seed, Purpose.EVALUATION)
-            else:
-                key = random_key(self.seed, Purpose.TRAINING, epoch, step)
-            whole = GlobalBatch(self.examples[positions], self._ranks_of(positions))
-            yield Step(
-                whole.examples[whole.ranks == self.rank],
-                hops_of_step(self.fanouts, self.replace, key, self.labor, self.weighted),
-                self._recordings[step] if self.replay else None,
-                whole,
+            place = (Purpose.EVALUATION,) if self.evaluation else (Purpose.TRAINING, epoch, step)
+            key, examples, ranks = random_key(self.seed, *place), self.examples[positions], self._ranks_of(positions)
+            draws = (
+                Hop(fanout, how.replace, _native.derive(key, hop), how.labor, how.weighted)
+                for hop, fanout in enumerate(self.fanouts)
             )
+            hops = [dict.fromkeys(self.data.edge_sets, draw) for draw in draws]
+            seeds = self.data.examples.seeds(examples[ranks == self.rank])
+            yield Step(seeds, hops, key, examples, ranks, self._recordings[step] if how.replay else None)
 
     def _ranks_of(self, positions: np.ndarray) -> np.ndarray:
         if self._schedule.parts is None:
             return np.repeat(np.arange(self.num_ranks), RangePartitionBook.even(len(positions), self.num_ranks).sizes)
-        return self._schedule.parts[positions] // (len(self.contents.book) // self.num_ranks)
+        return self._schedule.parts[positions] // (len(self.data.book) // self.num_ranks)
 
     @cached_property
     def _schedule(self) -> SeedSchedule:
-        parts = self.contents.parts_of(self.examples) if self.is_partitioned else None
-        return SeedSchedule(self.examples, self.batch_size, self.shuffle, self.drop_last, self.seed, parts)
+        parts = self.data.parts_of(self.examples) if self.is_partitioned else None
+        return SeedSchedule(self.examples, self.batch_size, self.shuffle, self.sampling.drop_last, self.seed, parts)
 
     @cached_property
     def _recordings(self) -> defaultdict[int, _native.Recording]:

@@ -14,9 +14,7 @@ from fast_trainer.cache._names import (
 from fast_trainer.core._options import (
     below_one,
     boolean,
-    check_options,
     each,
-    fanout_list,
     not_negative,
     one_of,
     option,
@@ -26,13 +24,13 @@ from fast_trainer.core._options import (
     thread_count,
     whole,
 )
-from fast_trainer.sampling._defaults import BATCH_SIZE_HELP, DROPOUT, EPOCHS, FANOUTS_HELP, FUSE, FUSE_HELP, HIDDEN
+from fast_trainer.sampling._config import EPOCHS, FUSE, FUSE_HELP, HIDDEN, SamplingConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimulateConfig:
-    fanouts: Sequence[int] | None = option(None, FANOUTS_HELP, fanout_list)
-    batch_size: int | None = option(None, BATCH_SIZE_HELP, whole(1))
+class SimulateConfig(SamplingConfig):
+    """The options of `simulate`."""
+
     cache: Sequence[str] = option(
         (DEFAULT_CACHE,), f"any of {', '.join(STRATEGIES.names())}, {ORACLE}, file.py:function", each(text), "NAME,..."
     )
@@ -41,19 +39,11 @@ class SimulateConfig:
     ranks: int | None = option(None, "processes of the run (default: one a part)", whole(1, 1 << 16))
     epochs: int = option(EPOCHS, "passes over the training split", whole(1))
     seed: int = option(0, "as for train", random_seed)
-    replace: bool = option(False, "as for train", boolean)
-    drop_last: bool = option(False, "as for train", boolean)
-    labor: bool = option(False, "as for train", boolean)
-    weighted: bool = option(False, "as for train", boolean)
     model: str = option("sage", "the model to be trained, which decides what --fuse does", text)
     hidden: int = option(HIDDEN, "as for train", whole(1, 1 << 20))
-    dropout: float = option(DROPOUT, "as for train", below_one, "P")
+    dropout: float = option(0.5, "as for train", below_one, "P")
     fuse: str = option("auto", FUSE_HELP, one_of(*FUSE), "WHEN")
-    replay: bool = option(False, "as for train", boolean)
     row_bytes: int | None = option(None, "size of a feature row (default: the dataset's)", whole(1))
     bandwidth: float = option(10.0, "each rank's link, in Gbit/s in each direction", positive, "GBIT")
     threads: int | None = option(None, "threads that sample (default: one a core, up to 8)", thread_count)
     progress: bool = option(True, "show a progress bar on standard error", boolean)
-
-    def __post_init__(self) -> None:
-        check_options(self)

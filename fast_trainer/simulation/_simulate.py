@@ -7,39 +7,41 @@ from typing import Any
 
 import numpy as np
 
-from fast_trainer.cache._directory import Directory
 from fast_trainer.cache._names import LOOKAHEAD, ORACLE, STRATEGIES
+from fast_trainer.cache._planner import FetchPlanner
 from fast_trainer.cache._ranking import capacity_of, ranking_of, remote_ranking
 from fast_trainer.cache._strategies import where_positive
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._machine import usable_cores
 from fast_trainer.core._progress import progress_bar
-from fast_trainer.data._dataset import Dataset
+from fast_trainer.data._dataset import Dataset, check_dataset, data_of
 from fast_trainer.data._graph import index_dtype
+from fast_trainer.data._sets import only
 from fast_trainer.models._registry import build_model
-from fast_trainer.sampling._defaults import sampling_options
+from fast_trainer.sampling._config import with_defaults
 from fast_trainer.sampling._first_hop import FirstHop, chosen_fusion
-from fast_trainer.sampling._queue import StepQueue
+from fast_trainer.sampling._host_sampler import HostSampler
 from fast_trainer.sampling._workload import Workload
 from fast_trainer.simulation._config import SimulateConfig
 from fast_trainer.simulation._tally import Costs, Tally
 
 _MOST_DEFAULT_THREADS = 8
 _Tallies = dict[tuple[str, float], Tally]
-_Counter = tuple[Directory[None], Tally]
+_Counter = tuple[FetchPlanner[None], Tally]
 
 
 def simulate(dataset: Dataset, config: SimulateConfig) -> list[dict[str, Any]]:
     """A result for each cache and size."""
     for name in set(config.cache) - {ORACLE}:
         STRATEGIES.get(name)
-    dataset._check()
-    contents, workload = dataset._contents, _workload(dataset, config)
+    check_dataset(dataset)
+    data, workload = data_of(dataset), _workload(dataset, config)
     own_rows = workload.owners.sizes if workload.fetches else [dataset.num_nodes]
     tallies = {key: Tally(own_rows) for key in product(config.cache, config.cache_size)}
     threads = config.threads or min(usable_cores(), _MOST_DEFAULT_THREADS)
-    queue = StepQueue.of_samples(contents, len(workload.fanouts), threads, _first_hop(dataset, config, workload))
-    inputs = contents.model_inputs
+    first_hop = _first_hop(dataset, config, workload)
+    sampler = HostSampler(data, len(workload.fanouts), threads, threads + 1, first_hop)
+    inputs = only(data.model_inputs)
     row_bytes = config.row_bytes or inputs.row_bytes
     sum_bytes = row_bytes * 4 * inputs.width // inputs.row_bytes
     costs = Costs(row_bytes, sum_bytes, index_dtype(dataset.num_nodes).itemsize, config.bandwidth * 1e9 / 8)
@@ -48,9 +50,9 @@ def simulate(dataset: Dataset, config: SimulateConfig) -> list[dict[str, Any]]:
         for rank in range(workload.num_ranks):
             own = dataclasses.replace(workload, rank=rank)
             if workload.fetches:
-                _RankSimulation(own, config, queue, costs.sum_cost, tallies).run(bar.update)
+                _RankSimulation(own, config, sampler, costs.sum_cost, tallies).run(first_hop is not None, bar.update)
             else:
-                _count_local(own, config, queue, tallies, bar.update)
+                _count_local(own, config, sampler, tallies, bar.update)
     return [{"cache": name, "cache_size": size, **tally.report(costs)} for (name, size), tally in tallies.items()]
 
 
@@ -65,49 +67,45 @@ def _first_hop(dataset: Dataset, config: SimulateConfig, workload: Workload) -> 
         len(workload.fanouts),
         dropout=config.dropout,
     )
-    kind = chosen_fusion(config.fuse, model, workload.contents)
+    kind = chosen_fusion(config.fuse, model, workload.data)
     # The weights change no plan.
-    return None if kind is None else FirstHop.of("sum", workload.contents)
+    return None if kind is None else FirstHop.of("sum", workload.data)
 
 
 def _workload(dataset: Dataset, config: SimulateConfig) -> Workload:
-    contents = dataset._contents
-    examples = contents.labelled("train")
+    data = data_of(dataset)
+    examples = data.examples.labelled("train")
     if len(examples) == 0:
         raise InputError("The split train has no examples to train on; import the data with --random-split.")
-    return Workload(
-        contents=contents,
-        examples=examples,
-        **sampling_options(config, contents.subgraphs is not None, len(examples)),
-        seed=config.seed,
-        drop_last=config.drop_last,
-        replace=config.replace,
-        labor=config.labor,
-        weighted=config.weighted,
-        replay=config.replay,
-        num_ranks=config.ranks or len(contents.book),
-    )
+    sampling, num_ranks = with_defaults(config, data.examples), config.ranks or len(data.book)
+    return Workload(data=data, examples=examples, sampling=sampling, seed=config.seed, num_ranks=num_ranks)
+
+
+def _capacity(size: float, workload: Workload) -> int:
+    return capacity_of(size, workload.data.nodes.count, workload.num_ranks)
 
 
 def _count_local(
-    workload: Workload, config: SimulateConfig, queue: StepQueue, tallies: _Tallies, on_batch: Callable[[], Any]
+    workload: Workload, config: SimulateConfig, sampler: HostSampler, tallies: _Tallies, on_batch: Callable[[], Any]
 ) -> None:
     """For a rank that has every row."""
     for epoch in range(config.epochs):
-        for prepared in queue.prepared(workload.steps(epoch)):
+        for sample in sampler.samples(workload.steps(epoch)):
             for tally in tallies.values():
-                tally.local_rows += len(prepared.reads[0])
+                tally.local_rows += len(sample.reads(workload.data.examples.node_set))
             on_batch()
 
 
 class _RankSimulation:
+    """Plans one rank's batches under every cache and size, and adds the plans to the tallies."""
+
     def __init__(
-        self, workload: Workload, config: SimulateConfig, queue: StepQueue, sum_cost: float, tallies: _Tallies
+        self, workload: Workload, config: SimulateConfig, sampler: HostSampler, sum_cost: float, tallies: _Tallies
     ) -> None:
-        self._workload, self._config, self._queue, self._sum_cost = workload, config, queue, sum_cost
+        self._workload, self._config, self._sampler, self._sum_cost = workload, config, sampler, sum_cost
         self._tallies = tallies
 
-    def run(self, on_batch: Callable[[], Any]) -> None:
+    def run(self, is_fused: bool, on_batch: Callable[[], Any]) -> None:
         workload, rankings, counters = self._workload, dict[str, np.ndarray](), []
         for (name, size), tally in self._tallies.items():
             if name != ORACLE:
@@ -118,7 +116,7 @@ class _RankSimulation:
         sizes = {size: tally for (name, size), tally in self._tallies.items() if name == ORACLE}
         oracle = _Oracle(workload) if sizes else None
         self._sample(counters, oracle, on_batch)
-        if oracle is not None and self._queue.fused:
+        if oracle is not None and is_fused:
             # Which sums are sent depends on what is cached, so the counts do not give the traffic.
             counters = [self._counter(oracle.ranking(), size, False, tally) for size, tally in sizes.items()]
             self._sample(counters, None, lambda: None)
@@ -128,23 +126,24 @@ class _RankSimulation:
 
     def _counter(self, ranking: np.ndarray, size: float, looks_ahead: bool, tally: Tally) -> _Counter:
         workload, window = self._workload, self._config.cache_window * looks_ahead
-        directory = Directory[None](workload.owners, workload.rank, ranking, capacity_of(size, workload), window)
-        tally.filled[workload.rank] = len(directory.first_held)
-        return directory, tally
+        planner = FetchPlanner[None](workload.owners, workload.rank, ranking, _capacity(size, workload), window)
+        tally.filled[workload.rank] = len(planner.first_held)
+        return planner, tally
 
     def _sample(self, counters: list[_Counter], oracle: "_Oracle | None", on_batch: Callable[[], Any]) -> None:
-        rank = self._workload.rank
+        rank, node_set = self._workload.rank, self._workload.data.examples.node_set
         for epoch in range(self._config.epochs):
-            for prepared in self._queue.prepared(self._workload.steps(epoch)):
-                nodes, indptr = prepared.reads
-                for directory, tally in counters:
-                    for _, plan in directory.add(None, nodes, indptr, self._sum_cost):
+            for sample in self._sampler.samples(self._workload.steps(epoch)):
+                nodes, fused = sample.reads(node_set).numpy(), sample.fused_hop(node_set)
+                indptr = None if fused is None else fused.indptr.numpy()
+                for planner, tally in counters:
+                    for _, plan in planner.add(None, nodes, indptr, self._sum_cost):
                         tally.add(rank, plan)
                 if oracle is not None:
                     oracle.add(nodes)
                 on_batch()
-            for directory, tally in counters:
-                for _, plan in directory.finish():
+            for planner, tally in counters:
+                for _, plan in planner.finish():
                     tally.add(rank, plan)
 
 
@@ -153,8 +152,8 @@ class _Oracle:
 
     def __init__(self, workload: Workload) -> None:
         self._workload, self._local_rows = workload, 0
-        self._uncached = Directory[None](workload.owners, workload.rank)
-        self._requests, self._uses = np.zeros((2, workload.contents.graph.num_nodes), np.int64)
+        self._uncached = FetchPlanner[None](workload.owners, workload.rank)
+        self._requests, self._uses = np.zeros((2, workload.data.graph.num_nodes), np.int64)
 
     def add(self, nodes: np.ndarray) -> None:
         ((_, plan),) = self._uncached.add(None, nodes)
@@ -169,7 +168,7 @@ class _Oracle:
 
     def settle(self, size: float, tally: Tally) -> None:
         workload, requests = self._workload, self._requests.copy()
-        held = self.ranking()[: capacity_of(size, workload)]
+        held = self.ranking()[: _capacity(size, workload)]
         requests[held] = 0
         tally.local_rows += self._local_rows
         tally.cached_rows += int(self._uses[held].sum())

@@ -8,7 +8,7 @@ from fast_trainer.models._pipeline_spec import PIPELINE
 from fast_trainer.models._registry import build_model
 from fast_trainer.training._config import TrainConfig, training_of
 from fast_trainer.training.objective._learner import Learner
-from fast_trainer.training.objective._readout import SubgraphReadout
+from fast_trainer.training.objective._readout import READOUTS
 from fast_trainer.training.objective._tasks import TASK_TYPES
 from fast_trainer.training.run_folder._folder import RunRecord
 
@@ -20,14 +20,14 @@ def build_learner(
     model: nn.Module | None = None,
     hidden_channels: int | None = None,
 ) -> Learner:
-    """The same learner for training and for prediction. For subgraphs, the model gives hidden values.
+    """The same learner for training and for prediction.
 
-    With `hidden_channels`, it is for weights that a run has already trained.
+    Pass `hidden_channels` to rebuild a model whose weights a run has already trained.
     """
-    num_outputs = len(record.class_names)
+    num_outputs, readout_type = len(record.class_names), READOUTS[record.example_kind]
     if model is None:
         hidden = hidden_channels or config.hidden
-        out_channels = hidden if record.subgraphs else num_outputs
+        out_channels = num_outputs if readout_type.passes_outputs else hidden
         sizes: dict[str, Any] = {
             "out_channels": out_channels,
             "num_layers": len(training_of(config).fanouts),
@@ -40,5 +40,5 @@ def build_learner(
             model = builder.build(config.pipeline)
         else:
             model = build_model(config.model, record.in_channels, hidden, **sizes)
-    readout = SubgraphReadout(config.pooling, config.hidden, num_outputs) if record.subgraphs else None
+    readout = readout_type(config.pooling, config.hidden, num_outputs)
     return Learner(model, TASK_TYPES[record.task](num_outputs), readout)

@@ -1,7 +1,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fast_trainer.cache._names import (
     CACHE_HELP,
@@ -15,7 +15,6 @@ from fast_trainer.cache._names import (
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import (
     below_one,
-    boolean,
     fanout_list,
     flag_name,
     not_negative,
@@ -29,16 +28,11 @@ from fast_trainer.core._options import (
 )
 from fast_trainer.models._pipeline_spec import checked_spec
 from fast_trainer.models._registry import BUILT_IN_MODELS
-from fast_trainer.sampling._defaults import (
-    BATCH_SIZE_HELP,
-    DROPOUT,
-    FANOUTS_HELP,
-    FUSE,
-    FUSE_HELP,
-    HIDDEN,
-    sampling_options,
-)
+from fast_trainer.sampling._config import FUSE, FUSE_HELP, HIDDEN, SamplingConfig, with_defaults
 from fast_trainer.training.loop._config import LoopConfig
+
+if TYPE_CHECKING:
+    from fast_trainer.data._examples import Examples
 
 INFERENCE = ("sampled", "layerwise")
 
@@ -52,7 +46,7 @@ def _class_weights(name: str, value: Any) -> str | Sequence[float]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(LoopConfig):
+class TrainConfig(SamplingConfig, LoopConfig):
     """The options of a run. Each is also a flag of `train` and a key of its config file."""
 
     model: str = option("sage", f"{', '.join(BUILT_IN_MODELS)}, file.py:Class or module:Class", text, "NAME")
@@ -62,14 +56,6 @@ class TrainConfig(LoopConfig):
     hidden: int = option(HIDDEN, "width of the hidden layers", whole(1, 1 << 20))
     dropout: float | None = option(None, "share of hidden values dropped (default: 0.5; subgraphs: 0)", below_one, "P")
     pooling: str = option("sum", "how a subgraph's members are pooled: sum, mean or max", one_of("sum", "mean", "max"))
-
-    fanouts: Sequence[int] | None = option(None, FANOUTS_HELP, fanout_list)
-    batch_size: int | None = option(None, BATCH_SIZE_HELP, whole(1))
-    replace: bool = option(False, "draw training neighbours with replacement", boolean)
-    drop_last: bool = option(False, "leave out an epoch's last batch if it is short", boolean)
-    weighted: bool = option(False, "draw neighbours in proportion to the edge weights, also in evaluation", boolean)
-    labor: bool = option(False, "approximate: draw overlapping training neighbours (LABOR-0)", boolean)
-    replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
 
     class_weights: str | Sequence[float] | None = option(
         None,
@@ -103,15 +89,17 @@ class TrainConfig(LoopConfig):
 
 
 @dataclass(frozen=True)
-class Sampling:
+class BatchShape:
+    """The fanouts and the batch size of training, validation or the test."""
+
     fanouts: Sequence[int]
     batch_size: int
 
 
-def resolved(config: TrainConfig, subgraphs: bool, num_training: int) -> TrainConfig:
+def resolved(config: TrainConfig, examples: "Examples") -> TrainConfig:
     """Fills in the defaults that depend on the dataset."""
-    dropout = (0.0 if subgraphs else DROPOUT) if config.dropout is None else config.dropout
-    config = dataclasses.replace(config, dropout=dropout, **sampling_options(config, subgraphs, num_training))
+    dropout = examples.defaults.dropout if config.dropout is None else config.dropout
+    config = with_defaults(dataclasses.replace(config, dropout=dropout), examples)
     for name in ("valid_fanouts", "test_fanouts"):
         check_depth(name, getattr(config, name), config)
     return config
@@ -123,17 +111,17 @@ def check_depth(name: str, fanouts: Sequence[int] | None, config: TrainConfig) -
         raise InputError(f"{flag_name(name)} has {len(fanouts)} entries, but needs one for each layer: {num_layers}.")
 
 
-def training_of(config: TrainConfig) -> Sampling:
+def training_of(config: TrainConfig) -> BatchShape:
     """Requires a resolved config."""
     assert config.fanouts is not None and config.batch_size is not None
-    return Sampling(config.fanouts, config.batch_size)
+    return BatchShape(config.fanouts, config.batch_size)
 
 
-def validation_of(config: TrainConfig) -> Sampling:
+def validation_of(config: TrainConfig) -> BatchShape:
     training = training_of(config)
-    return Sampling(config.valid_fanouts or training.fanouts, config.valid_batch_size or training.batch_size)
+    return BatchShape(config.valid_fanouts or training.fanouts, config.valid_batch_size or training.batch_size)
 
 
-def final_test_of(config: TrainConfig) -> Sampling:
+def final_test_of(config: TrainConfig) -> BatchShape:
     validation = validation_of(config)
-    return Sampling(config.test_fanouts or validation.fanouts, config.test_batch_size or validation.batch_size)
+    return BatchShape(config.test_fanouts or validation.fanouts, config.test_batch_size or validation.batch_size)

@@ -1,8 +1,5 @@
-"""Learning a dataset's labels from sampled neighbourhoods."""
-
 import dataclasses
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,11 +9,12 @@ from torch import nn
 from fast_trainer.cache._names import STRATEGIES, check_strategy
 from fast_trainer.cache._ranking import ranking_of
 from fast_trainer.core._errors import InputError
-from fast_trainer.data._dataset import Dataset
+from fast_trainer.data._dataset import Dataset, check_dataset, data_of, fingerprint_of, path_of
 from fast_trainer.data._splits import STANDARD_SPLITS
-from fast_trainer.distributed._job import Job
+from fast_trainer.distributed._job import ALONE, Job, current_job
+from fast_trainer.loading._building import check_gpu_sampler, open_stream
 from fast_trainer.loading._device import usable_device
-from fast_trainer.loading._loader import Loader, check_gpu_sampler
+from fast_trainer.loading._stream import BatchStream
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.sampling._first_hop import chosen_fusion
 from fast_trainer.sampling._schedule import in_turns
@@ -24,8 +22,8 @@ from fast_trainer.sampling._workload import Workload
 from fast_trainer.training._building import build_learner
 from fast_trainer.training._config import TrainConfig, final_test_of, resolved, training_of, validation_of
 from fast_trainer.training._ranks import check_alike, check_launch
-from fast_trainer.training.inference._evaluation import evaluate
-from fast_trainer.training.inference._inference import Inference, Result, loader_options
+from fast_trainer.training.inference._evaluation import Scored, evaluate
+from fast_trainer.training.inference._inference import Chunk, Inference, loading_options
 from fast_trainer.training.loop._loop import Validation
 from fast_trainer.training.loop._reducers import GradientReducer, replicated
 from fast_trainer.training.objective._learner import Learner
@@ -34,27 +32,29 @@ from fast_trainer.training.run_folder._folder import RunRecord, TrialFolder, ver
 
 
 class GraphProblem:
+    """Learning a dataset's labels from sampled neighbourhoods."""
+
     def __init__(self, dataset: Dataset, config: TrainConfig) -> None:
-        contents = dataset._contents
-        if contents.labels is None:
+        data = data_of(dataset)
+        if data.examples.labels is None:
             raise InputError("The dataset has no labels, so there is nothing to train on; import it with labels.")
-        dataset._check()
-        self._dataset, self._labels = dataset, contents.labels
-        self._examples = {name: contents.labelled(name) for name in STANDARD_SPLITS}
-        self.config = resolved(config, contents.subgraphs is not None, len(self._examples["train"]))
+        check_dataset(dataset)
+        self._dataset, self._labels = dataset, data.examples.labels
+        self._examples = {name: data.examples.labelled(name) for name in STANDARD_SPLITS}
+        self.config = resolved(config, data.examples)
         self.metric = config.select_by or TASK_TYPES[self._labels.task].metric_names[0]
         self._check_options()
 
     def record(self) -> RunRecord:
-        dataset, contents = self._dataset, self._dataset._contents
+        dataset, data = self._dataset, data_of(self._dataset)
         return RunRecord(
-            dataset=None if dataset._path is None else str(dataset._path),
-            fingerprint=dataset._fingerprint,
+            dataset=None if path_of(dataset) is None else str(path_of(dataset)),
+            fingerprint=fingerprint_of(dataset),
             model=self.config.model,
             num_features=dataset.num_features,
             in_channels=dataset.in_channels,
-            feature_encodings=contents.encodings,
-            subgraphs=contents.subgraphs is not None,
+            feature_encodings=data.nodes.encodings,
+            subgraphs=data.examples.kind == "subgraphs",
             task=self._labels.task,
             class_names=list(self._labels.names),
             versions=versions(),
@@ -65,9 +65,9 @@ class GraphProblem:
 
     def check_ranks(self, job: Job) -> None:
         check_alike(job, self._dataset, self.config)
-        workload = dataclasses.replace(self._workload(), rank=job.rank, num_ranks=job.size)
+        workload = self._workload(self.config.seed, job)
         if workload.fetches and self.config.cache not in STRATEGIES.names():
-            ranking_of(self.config.cache, workload)  # A faulty one must not cost the run that is to be overwritten.
+            ranking_of(self.config.cache, workload)  # A faulty strategy must fail before a run is overwritten.
 
     def build(self, model: nn.Module | None) -> Learner:
         return build_learner(self.config, self.record(), self._dataset, model)
@@ -79,56 +79,56 @@ class GraphProblem:
             inference.check_layerwise()
         inference.dry_run(self._examples["train"], len(training_of(config).fanouts))
 
-    def training(self, learner: Learner, seed: int, device: torch.device) -> tuple[Loader, Validation]:
-        config, training = self.config, training_of(self.config)
-        source = Loader(
-            self._dataset,
-            self._examples["train"],
-            training.fanouts,
-            training.batch_size,
-            seed=seed,
-            replace=config.replace,
-            drop_last=config.drop_last,
-            labor=config.labor,
-            replay=config.replay,
-            fuse=chosen_fusion(config.fuse, learner.model, self._dataset._contents),
-            sampler=config.sampler,
-            device_fraction=config.device_fraction,
-            **loader_options(config, device),
-        )
-        results = self._inference(learner, seed, device).sampled(self._evenly("valid"), validation_of(config))
-        return source, partial(evaluate, learner, self._labels, results)
+    def training(self, learner: Learner, seed: int, device: torch.device) -> tuple[BatchStream, Validation]:
+        config, job = self.config, current_job()
+        placement = {"sampler": config.sampler, "device_fraction": config.device_fraction}
+        options = dataclasses.replace(loading_options(config, device), **placement)  # type: ignore[arg-type]
+        fuse = chosen_fusion(config.fuse, learner.model, data_of(self._dataset))
+        stream = open_stream(self._dataset, self._workload(seed, job), job, options, fuse)
+        start_pass = self._inference(learner, seed, device).sampled(self._evenly("valid"), validation_of(config))
+        return stream, lambda after_batch: self._scores(learner, start_pass(), after_batch)
 
     def reducer(self, learner: Learner, job: Job) -> GradientReducer:
         return replicated(learner, job, self.config.precision, self.config.model not in BUILT_IN_MODELS)
 
     def test(self, learner: Learner, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
         config, inference = self.config, self._inference(learner, seed, device, self.config.progress)
-        results: Iterable[Result]
         if config.test_inference == "layerwise":
-            results = inference.layerwise(self._examples["test"], len(training_of(config).fanouts), folder.path)
+            chunks = inference.layerwise(self._examples["test"], len(training_of(config).fanouts), folder.path)
         else:
-            results = inference.sampled(self._evenly("test"), final_test_of(config))
-        return evaluate(learner, self._labels, results)
+            chunks = inference.sampled(self._evenly("test"), final_test_of(config))()
+        return self._scores(learner, chunks, lambda: None)
+
+    def _scores(self, learner: Learner, chunks: Iterable[Chunk], after_batch: Callable[[], None]) -> dict[str, Any]:
+        def scored(chunk: Chunk) -> Scored | None:
+            if chunk.own is None:
+                return None
+            y = chunk.y
+            if y is None:
+                y = torch.from_numpy(self._labels.values[chunk.examples[chunk.ranks == current_job().rank]])
+            return Scored.by_task(learner.task, chunk.own.outputs, y.to(chunk.own.outputs.device))
+
+        return evaluate(map(scored, chunks), learner.task, after_batch)
 
     def _inference(self, learner: Learner, seed: int, device: torch.device, progress: bool = False) -> Inference:
-        return Inference(learner, self._dataset, seed, loader_options(self.config, device), self.config.fuse, progress)
+        return Inference(learner, self._dataset, seed, self.config, loading_options(self.config, device), progress)
 
     def _evenly(self, split: str) -> np.ndarray:
-        """In an order that gives every part work in every batch."""
+        """A split's examples, in an order that gives every part work in every batch."""
         examples = self._examples[split]
-        return examples[in_turns(self._dataset._contents.parts_of(examples))]
+        return examples[in_turns(data_of(self._dataset).parts_of(examples))]
 
-    def _workload(self) -> Workload:
-        names = ("fanouts", "batch_size", "seed", "replace", "labor", "weighted", "replay")
-        draws = {name: getattr(self.config, name) for name in names}
-        return Workload(contents=self._dataset._contents, examples=self._examples["train"], **draws)
+    def _workload(self, seed: int, job: Job) -> Workload:
+        data, examples = data_of(self._dataset), self._examples["train"]
+        return Workload(
+            data=data, examples=examples, sampling=self.config, seed=seed, rank=job.rank, num_ranks=job.size
+        )
 
     def _check_options(self) -> None:
-        """Before an earlier run is overwritten."""
+        """Refuses what cannot work, before an earlier run is overwritten."""
         config, task, num_training = self.config, self._labels.task, len(self._examples["train"])
         check_strategy(config.cache)
-        workload = self._workload()
+        workload = self._workload(config.seed, ALONE)
         if config.sampler == "cuda":
             check_gpu_sampler(workload, usable_device(config.device))
         if len(self._labels.names) == 1 and self._labels.has_classes:

@@ -7,7 +7,7 @@ from fast_trainer.distributed._job import Job
 from fast_trainer.training.loop._config import LoopConfig
 from fast_trainer.training.loop._loop import BatchSource, Validation
 from fast_trainer.training.loop._reducers import GradientReducer
-from fast_trainer.training.objective._learner import Trainee
+from fast_trainer.training.objective._learner import LossModule
 from fast_trainer.training.run_folder._folder import RunRecord, TrialFolder
 
 
@@ -26,7 +26,7 @@ class Problem(Protocol):
 
     def check_ranks(self, job: Job) -> None: ...
 
-    def build(self, model: nn.Module | None) -> Trainee: ...
+    def build(self, model: nn.Module | None) -> LossModule: ...
 
     def prepare(self, learner: Any, device: torch.device) -> None:
         """Checks a new learner against the data, and gives lazy layers their sizes."""

@@ -8,17 +8,17 @@ import torch
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._options import flag_name
-from fast_trainer.data._dataset import Dataset
+from fast_trainer.data._dataset import Dataset, data_of
 from fast_trainer.distributed._job import Job
+from fast_trainer.loading._building import check_same_dataset
 from fast_trainer.loading._device import usable_device
-from fast_trainer.loading._loader import check_same_dataset
 from fast_trainer.training.loop._config import FREE_BY_RANK
 
 
 def check_launch(dataset: Dataset, nproc: int, device: str) -> None:
-    """What can be refused before any process starts."""
+    """Refuses what cannot work, before any process starts."""
     for rank in range(nproc):
-        dataset._contents.open_parts(rank, nproc)
+        data_of(dataset).open_parts(rank, nproc)
     check_gpus(nproc, device)
 
 
@@ -37,7 +37,7 @@ def check_alike(job: Job, dataset: Dataset, config: Any) -> None:
     if job.size > 1:
         check_same_dataset(job, dataset)
     check_same_options(job, config)
-    dataset._contents.open_parts(job.rank, job.size)
+    data_of(dataset).open_parts(job.rank, job.size)
 
 
 def check_same_options(job: Job, config: Any) -> None:

@@ -1,5 +1,3 @@
-"""Runs a problem's trials on one rank or many, and writes the run folder."""
-
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -23,14 +21,14 @@ from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.training._problem import Problem
 from fast_trainer.training.loop._loop import Loop, Trial
 from fast_trainer.training.loop._torch_state import seed_torch, torch_settings
-from fast_trainer.training.objective._learner import Trainee, reset_parameters
+from fast_trainer.training.objective._learner import LossModule, reset_parameters
 from fast_trainer.training.run_folder._folder import RunFolder, TrialFolder
 from fast_trainer.training.run_folder._summary import best_trial, combine_trials
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOrder:
-    """All that another process needs to take part."""
+    """What to train and where to keep it. It is sent to the other ranks' processes."""
 
     new_problem: Callable[[], Problem]
     model: nn.Module | None = None
@@ -42,6 +40,8 @@ class RunOrder:
 
 
 class Run:
+    """Runs a problem's trials on one rank or many, and writes the run folder."""
+
     def __init__(self, order: RunOrder) -> None:
         self._order, self._problem = order, order.new_problem()
         self._config, self._device = self._problem.config, usable_device(self._problem.config.device)
@@ -88,7 +88,7 @@ class Run:
             lambda: self._order.resume or (out is not None and RunFolder(Path(out)).was_started_since(began))
         )
 
-    def _run_trial(self, index: int, learner: Trainee, folder: TrialFolder, job: Job) -> None:
+    def _run_trial(self, index: int, learner: LossModule, folder: TrialFolder, job: Job) -> None:
         seed, problem = self._seed(index), self._problem
         best, epochs = self._train(index, learner, folder, job)
         job.lead(lambda: save_tensors(folder.weights, learner.weights(), seed=seed))
@@ -96,8 +96,8 @@ class Run:
         facts = {"selected_by": problem.metric, "best_epoch": best["epoch"], "epochs": epochs, "seed": seed}
         job.lead(lambda: folder.write_summary({"valid": best["valid"], "test": test, **facts}))
 
-    def _train(self, index: int, learner: Trainee, folder: TrialFolder, job: Job) -> tuple[dict[str, Any], int]:
-        """Its loaders and their caches end with it."""
+    def _train(self, index: int, learner: LossModule, folder: TrialFolder, job: Job) -> tuple[dict[str, Any], int]:
+        """Returns the best epoch's record and the number of epochs. The loaders are freed on return."""
         config = self._config
         source, validate = self._problem.training(learner, self._seed(index), self._device)
         trial = Trial(
@@ -121,7 +121,7 @@ class Run:
             job.lead(lambda: write_timeline(folder.trace, by_rank))
         return best, loop.epochs_done
 
-    def _new_learner(self, index: int) -> Trainee:
+    def _new_learner(self, index: int) -> LossModule:
         seed_torch(random_key(self._seed(index), Purpose.INITIAL_WEIGHTS), self._device)
         learner = self._problem.build(self._order.model).to(self._device)
         self._problem.prepare(learner, self._device)

@@ -1,7 +1,5 @@
 """Lowering a pipeline's own losses on any iterable of batches."""
 
-import math
-from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from functools import partial
@@ -13,7 +11,8 @@ from torch import nn
 from torch.utils.data import DistributedSampler
 
 from fast_trainer.core._batch import Batch, count_examples
-from fast_trainer.core._errors import InputError, TrainingError, shown
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.core._meter import Meter
 from fast_trainer.data._splits import STANDARD_SPLITS
 from fast_trainer.distributed._job import Job, current_job
 from fast_trainer.models._pipeline import Pipeline, added_streams, is_loss
@@ -21,16 +20,19 @@ from fast_trainer.models._streams import streams_of
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._ranks import check_gpus, check_same_options
+from fast_trainer.training.inference._evaluation import Scored, evaluate
 from fast_trainer.training.loop._loop import Validation
 from fast_trainer.training.loop._reducers import GradientReducer, replicated
 from fast_trainer.training.loop._torch_state import seed_torch
-from fast_trainer.training.objective._learner import Trainee, summed
+from fast_trainer.training.objective._learner import LossModule, summed
 from fast_trainer.training.run_folder._folder import STREAMS, RunRecord, TrialFolder, versions
 
 _METRIC = "metric_"
 
 
-class _Learner(Trainee):
+class _Learner(LossModule):
+    """A pipeline whose own streams are the loss."""
+
     def loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         streams, size = self.model(batch), _weight_of(batch)
         total = torch.stack([summed(value, size) for name, value in streams.items() if is_loss(name)]).sum()
@@ -38,10 +40,10 @@ class _Learner(Trainee):
 
 
 class _Batches:
-    """Every rank reads the same batches and takes its share, so that none can run out before the others."""
+    """A user's batches. Every rank reads all of them and takes its share, so none runs out before the others."""
 
     def __init__(self, batches: Iterable[Any], seed: int, device: torch.device) -> None:
-        self._given, self._seed, self._device = batches, seed, device
+        self._given, self._seed, self._device, self.meter = batches, seed, device, Meter()
 
     def __len__(self) -> int:
         try:
@@ -49,7 +51,7 @@ class _Batches:
         except TypeError:  # A DataLoader over an iterable.
             return 0
 
-    def _batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
+    def batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
         job, host = current_job(), torch.device("cpu")
         if hasattr(self._given, "set_epoch"):
             self._given.set_epoch(epoch)
@@ -65,14 +67,10 @@ class _Batches:
                 is_shared_out = job.size == 1 or "global_batch_size" in batch
                 yield (batch if is_shared_out else _share_of(batch, job)).to(self._device)
 
-    def _take_stage_seconds(self) -> dict[str, float]:
-        return {}
-
-    def _take_traffic(self) -> dict[str, int]:
-        return {}
-
 
 class StreamProblem:
+    """Lowering a pipeline's own losses on any iterable of batches."""
+
     metric = "loss"
 
     def __init__(self, data: Any, model: Any, config: TrainConfig) -> None:
@@ -154,26 +152,11 @@ class StreamProblem:
             self._splits["train"] = chain([first], given) if isinstance(given, Iterator) else given
         return self._first
 
-    @torch.no_grad()
     def _scores(
         self, learner: _Learner, split: str, seed: int, device: torch.device, after_batch: Callable[[], None]
     ) -> dict[str, Any]:
-        """The means of the losses, of their sum, and of the streams metric_NAME."""
-        own: Counter[str] = Counter()
-        with closing(_Batches(self._splits.get(split, ()), seed, device)._batches(0)) as batches:
-            for batch in batches:
-                if size := _weight_of(batch):
-                    own.update(_sums_of(learner.eval().model(batch), size))
-                after_batch()
-        totals: Counter[str] = Counter()
-        for sums in current_job().gather(own):
-            totals.update(sums)
-        size = totals.pop("count", 0)
-        if not math.isfinite(totals["loss"]):
-            raise TrainingError("The evaluation loss is not finite; lower --lr, or rescale the inputs.")
-        return {"count": size} | {
-            name: total / size if math.isfinite(total) else None for name, total in totals.items()
-        }
+        with closing(_Batches(self._splits.get(split, ()), seed, device).batches(0)) as batches:
+            return evaluate(map(partial(_scored, learner.eval().model), batches), None, after_batch)
 
 
 def _share_of(batch: Batch, job: Job) -> Batch:
@@ -186,12 +169,14 @@ def _weight_of(batch: Batch) -> int:
     return 0 if "_is_filler" in batch else count_examples(batch)
 
 
-def _sums_of(streams: Batch, size: int) -> dict[str, Any]:
-    sums = {
-        name: float(summed(value, size)) for name, value in streams.items() if is_loss(name) or name.startswith(_METRIC)
-    }
-    loss = sum(total for name, total in sums.items() if is_loss(name))
-    return {name.removeprefix(_METRIC): total for name, total in sums.items()} | {"loss": loss, "count": size}
+def _scored(pipeline: nn.Module, batch: Batch) -> Scored | None:
+    """The sums of the losses, of their total, and of the streams metric_NAME."""
+    if not (size := _weight_of(batch)):
+        return None
+    streams = pipeline(batch).items()
+    sums = {name: summed(value, size) for name, value in streams if is_loss(name) or name.startswith(_METRIC)}
+    loss = sum((total.cpu().double() for name, total in sums.items() if is_loss(name)), torch.zeros(()))
+    return Scored(size, size, {name.removeprefix(_METRIC): total for name, total in sums.items()} | {"loss": loss})
 
 
 def _as_batch(batch: Any) -> Batch:

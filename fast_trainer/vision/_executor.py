@@ -23,7 +23,7 @@ from fast_trainer.parallel._grid import Grid, set_wait_hook
 from fast_trainer.parallel._layer import SplitLayer
 from fast_trainer.parallel._transfer import NOTHING, move, route_between
 from fast_trainer.training.loop._reducers import GradientReducer, OptimizerState
-from fast_trainer.training.objective._learner import Trainee
+from fast_trainer.training.objective._learner import LossModule
 from fast_trainer.vision._backward_chain import BackwardChain
 from fast_trainer.vision._buckets import own_buckets
 from fast_trainer.vision._holdings import Holdings
@@ -41,7 +41,9 @@ class Executor(GradientReducer):
     concern it.
     """
 
-    def __init__(self, learner: Trainee, plan: Plan, job: Job, on_idle: Sequence[Callable[[float], Any]] = ()) -> None:
+    def __init__(
+        self, learner: LossModule, plan: Plan, job: Job, on_idle: Sequence[Callable[[float], Any]] = ()
+    ) -> None:
         super().__init__(learner)
         self._job, self._device = job, next(learner.parameters()).device
         self._layers = layers = trace_layers(learner.model, plan.input_shape)

@@ -1,39 +1,38 @@
-"""Gives a rank its slice of each batch of images. To the feature tiers, a file is a remote row."""
+"""Gives a rank its slice of each batch of images. A file is a remote row, which a decoder supplies."""
 
 import math
 import time
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from fast_trainer import _native
-from fast_trainer.cache._directory import Directory
-from fast_trainer.cache._names import NONE
-from fast_trainer.cache._ranking import capacity_of, ranking_of
-from fast_trainer.core._batch import Batch
+from fast_trainer.cache._context import CacheContext
+from fast_trainer.cache._names import NONE, STRATEGIES
+from fast_trainer.cache._planner import FetchPlanner
+from fast_trainer.cache._ranking import capacity_of, ranking_in
 from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._machine import usable_memory
 from fast_trainer.core._timeline import record_span
-from fast_trainer.data._contents import Contents
-from fast_trainer.data._graph import Graph
-from fast_trainer.features._assembly import HostAssembler
-from fast_trainer.features._owners import Fetched, Planned
-from fast_trainer.features._remote import RemoteRows
-from fast_trainer.features._tiers import FeatureTiers, Gathered
+from fast_trainer.data._arrays import native_table, read_only
+from fast_trainer.data._examples import Seeds
+from fast_trainer.features._remote import Fetched, Planned, RemoteStore
+from fast_trainer.features._store import LocalStore, Read
 from fast_trainer.loading._device import DevicePrefetcher
-from fast_trainer.loading._producer import BATCHES_IN_USE, HostBatch, Meter
+from fast_trainer.loading._stream import BatchStream
+from fast_trainer.sampling._host_sampler import BATCHES_IN_USE
 from fast_trainer.sampling._keys import Purpose, random_key
-from fast_trainer.sampling._queue import Step
+from fast_trainer.sampling._sample import Rows
 from fast_trainer.sampling._schedule import SeedSchedule
-from fast_trainer.sampling._workload import Workload
+from fast_trainer.sampling._step import Step
 from fast_trainer.vision._config import CnnConfig
 from fast_trainer.vision._images import Images
 from fast_trainer.vision._placement import BySamples
 
+_IMAGES = "image"
 # ImageNet's, for colour and for any other channels.
 _COLOUR, _GREY = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ((0.449,), (0.226,))
 # So that Ctrl-C or a broken image need not wait for a whole cache to fill.
@@ -42,21 +41,29 @@ _DECODED_TOGETHER = 256
 _MEMORY_PARTS = 8
 
 
-class _Slice(NamedTuple):
-    nodes: np.ndarray
-    global_count: int
-    epoch: int
+@dataclass(frozen=True)
+class _Slices:
+    """The steps of one rank: its slice of each batch, with no hops. A step's key decides the augmentation."""
 
-    @property
-    def step(self) -> Step:
-        return Step(self.nodes, [])
+    images: Images
+    schedule: SeedSchedule
+    shares: BySamples
+    rank: int
 
-    @property
-    def reads(self) -> tuple[np.ndarray, None]:
-        return self.nodes, None
+    def __len__(self) -> int:
+        return len(self.schedule)
+
+    def steps(self, epoch: int, first_step: int = 0) -> Iterator[Step]:
+        key = random_key(self.schedule.seed, Purpose.AUGMENTATION, epoch)
+        for _, places in self.schedule.steps(epoch, first_step):
+            whole, book = self.schedule.examples[places], self.shares.book(len(places))
+            own, ranks = whole[book[self.rank]], np.repeat(np.arange(len(book)), book.sizes)
+            yield Step(Seeds.of_nodes(_IMAGES, own, self.images.labels[own]), [], key, whole, ranks)
 
 
 class _Decoder:
+    """Supplies the images that are not cached, by decoding their files on threads."""
+
     sum_cost, id_bytes = 1.0, 0
 
     def __init__(self, images: Images, num_threads: int) -> None:
@@ -75,10 +82,11 @@ class _Decoder:
                 list(threads.map(decode, (places[k :: self._num_threads] for k in range(self._num_threads))))
         return rows
 
-    def fetched(self, batches: Iterator[Planned], num_steps: int, together: int) -> Generator[Fetched, None, None]:
-        for batch in batches:
-            started, rows = time.perf_counter(), self.rows_of(batch.plan.requests())
-            yield Fetched(*batch, rows, rows[:0], record_span("decode", started, "decode"))
+    def fetched(self, reads: Iterator[Planned], num_reads: int, together: int) -> Generator[Fetched, None, None]:
+        for planned in reads:
+            started, rows = time.perf_counter(), self.rows_of(planned.plan.requests())
+            planned.read.meter.seconds["decode"] += record_span("decode", started, "decode")
+            yield Fetched(planned, rows, rows[:0])
 
 
 def check_decodable(images: Images, nodes: np.ndarray, num_threads: int) -> None:
@@ -87,85 +95,62 @@ def check_decodable(images: Images, nodes: np.ndarray, num_threads: int) -> None
 
 
 def cached_images(images: Images, config: CnnConfig, batch_size: int) -> np.ndarray:
-    """To a cache strategy, each image is a node with one loop, and the training images are the seeds."""
+    """The images that a rank keeps decoded. All training images are equally likely, so only a user's strategy ranks."""
     count, examples = len(images.labels), images.splits["train"]
-    contents = Contents(Graph(np.arange(count + 1), np.arange(count)))
-    workload = Workload(contents=contents, examples=examples, fanouts=(1,), batch_size=batch_size, seed=config.seed)
     if config.cache_size is None:
         capacity = usable_memory() // (_MEMORY_PARTS * (config.nproc or 1) * math.prod(images.stored_shape))
     else:
-        capacity = capacity_of(config.cache_size * len(examples) / count, workload)
-    return ranking_of(config.cache if capacity else NONE, workload, local_nodes=slice(0, 0))[:capacity]
+        capacity = capacity_of(config.cache_size * len(examples) / count, count, 1)
+    if capacity == 0 or config.cache in STRATEGIES.names():
+        return np.sort(examples)[: 0 if config.cache == NONE else capacity]
+    # The manual promises strategies a graph in which each image is a node with one loop.
+    loops = read_only(np.arange(count + 1))
+    context = CacheContext(
+        num_nodes=count,
+        indptr=loops,
+        indices=loops[:-1],
+        seeds=read_only(examples),
+        local_nodes=slice(0, 0),
+        fanouts=(1,),
+        batch_share=min(1.0, batch_size / max(1, len(examples))),
+        seed=config.seed,
+    )
+    return ranking_in(config.cache, context)[:capacity]
 
 
-class ImageLoader:
-    """Only the split train is shuffled, augmented and cached."""
+def image_stream(
+    images: Images, split: str, shares: BySamples, rank: int, seed: int, config: CnnConfig, device: torch.device
+) -> BatchStream:
+    """Only the split train is shuffled, augmented and cached. A batch's `n_id` holds the images' numbers."""
+    is_training, batch_size = split == "train", sum(shares.counts)
+    slices = _Slices(images, SeedSchedule(images.splits[split], batch_size, is_training, False, seed), shares, rank)
+    kept = cached_images(images, config, batch_size) if is_training and rank in shares.ranks else np.zeros(0, np.int64)
+    planner: FetchPlanner = FetchPlanner(RangePartitionBook((0, 0, len(images.labels))), 0, kept, len(kept))
+    store = RemoteStore(_Views(images, config, is_training), _Decoder(images, config.decode_threads), planner)
+    return BatchStream(slices, None, {_IMAGES: store}, DevicePrefetcher(device, config.device_prefetch))
 
-    def __init__(
-        self,
-        images: Images,
-        split: str,
-        shares: BySamples,
-        rank: int,
-        seed: int,
-        config: CnnConfig,
-        device: torch.device,
-    ) -> None:
-        self._images, self._shares, self._rank, self._config = images, shares, rank, config
-        self._is_training, batch_size = split == "train", sum(shares.counts)
-        self._schedule = SeedSchedule(images.splits[split], batch_size, self._is_training, False, seed)
-        has_cache = self._is_training and rank in shares.ranks
-        kept = cached_images(images, config, batch_size) if has_cache else np.zeros(0, np.int64)
-        files = RemoteRows(
-            _Decoder(images, config.decode_threads),
-            Directory(RangePartitionBook((0, 0, len(images.labels))), 0, kept, len(kept)),
-        )
-        self._rows = HostAssembler([], files.filled_cache(), None, "none", max_idle_buffers=1)
-        self._tiers = FeatureTiers(files, self._assemble, config.prefetch)
-        self._buffers = _native.BufferPool(config.prefetch + BATCHES_IN_USE)
-        self._prefetcher, self._meter = DevicePrefetcher(device, config.device_prefetch), Meter()
 
-    def __len__(self) -> int:
-        return len(self._schedule)
+class _Views(LocalStore):
+    """Crops, flips and normalises the decoded images that the remote tier hands it."""
 
-    def _batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
-        return self._prefetcher.batches(self._host_batches(epoch, first_step))
+    def __init__(self, images: Images, config: CnnConfig, is_training: bool) -> None:
+        super().__init__(config.prefetch)
+        self._images, self._config, self._is_training = images, config, is_training
+        self._stored, self._buffers = _native.BufferPool(1), _native.BufferPool(config.prefetch + BATCHES_IN_USE)
 
-    def _take_stage_seconds(self) -> dict[str, float]:
-        return {
-            "decode" if stage == "exchange" else stage: spent for stage, spent in self._meter.take_seconds().items()
-        }
-
-    def _take_traffic(self) -> dict[str, int]:
-        return self._meter.take_traffic()
-
-    def _host_batches(self, epoch: int, first_step: int) -> Generator[HostBatch, None, None]:
-        slices = (
-            _Slice(self._schedule.examples[places[self._shares.book(len(places))[self._rank]]], len(places), epoch)
-            for _, places in self._schedule.steps(epoch, first_step)
-        )
-        with closing(self._tiers.gathered(slices, len(self) - first_step)) as gathered:
-            yield from map(self._counted, gathered)
-
-    def _counted(self, gathered: Gathered) -> HostBatch:
-        self._meter.add(gathered.seconds)
-        self._meter.traffic.update(gathered.traffic)
-        return gathered.rows
-
-    def _assemble(self, own: _Slice, fetched: Fetched | None) -> HostBatch:
-        shape, count = self._images.input_shape, len(own.nodes)
-        stored = self._rows(own, fetched).x.bytes().reshape(count, *self._images.stored_shape)
+    def gather(self, read: Read) -> Rows:
+        assert read.remote is not None
+        shape, count = self._images.input_shape, len(read.nodes)
+        table = native_table([read.remote.cache.numpy(), read.remote.fetched.numpy()])
+        stored = self._stored.gather(table, read.rows.numpy()).bytes().reshape(count, *self._images.stored_shape)
         buffer = self._buffers.acquire(4 * count * math.prod(shape))
         x = buffer.bytes().view(np.float32).reshape(count, *shape)
-        key = random_key(self._schedule.seed, Purpose.AUGMENTATION, own.epoch)
-        for out, image, sample in zip(x, stored, own.nodes.tolist(), strict=True):
-            out[...] = self._view_of(image, _native.derive(key, sample)).transpose(2, 0, 1)
+        for out, image, number in zip(x, stored, read.nodes.tolist(), strict=True):
+            out[...] = self._view_of(image, _native.derive(read.key, number)).transpose(2, 0, 1)
         mean, deviation = 255 * np.array(_COLOUR if shape[0] == 3 else _GREY, np.float32)[..., None, None]
         x -= mean
         x /= deviation
-        streams = {"x": x, "y": self._images.labels[own.nodes], "sample": own.nodes}
-        tensors = {name: torch.from_numpy(array) for name, array in streams.items()}
-        return HostBatch(Batch(**tensors, batch_size=count, global_batch_size=own.global_count), buffer.allocations())
+        return Rows(torch.from_numpy(x), allocations=buffer.allocations())
 
     def _view_of(self, image: np.ndarray, draw: int) -> np.ndarray:
         _, height, width = self._images.input_shape

@@ -1,7 +1,4 @@
-"""Learning the classes of images under a plan."""
-
 import dataclasses
-import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -10,25 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from fast_trainer.cache._names import check_strategy
-from fast_trainer.core._errors import InputError, TrainingError, shown
+from fast_trainer.core._batch import Batch
+from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._files import PathLike
 from fast_trainer.core._registry import absolute_name
 from fast_trainer.distributed._environment import names_a_job
 from fast_trainer.distributed._job import Job, current_job, has_process_group
+from fast_trainer.loading._stream import BatchStream
 from fast_trainer.training._ranks import check_gpus, check_same_options
 from fast_trainer.training._run import Run, RunOrder
+from fast_trainer.training.inference._evaluation import Scored, evaluate
 from fast_trainer.training.loop._loop import Validation, check_callbacks
 from fast_trainer.training.loop._torch_state import forked_rng
-from fast_trainer.training.objective._learner import Trainee
+from fast_trainer.training.objective._learner import LossModule
+from fast_trainer.training.objective._tasks import Multiclass
 from fast_trainer.training.run_folder._folder import IMAGES, RunRecord, TrialFolder, versions
 from fast_trainer.vision._config import SYNTHETIC, CnnConfig
 from fast_trainer.vision._executor import Executor
 from fast_trainer.vision._idle import BackgroundJob
-from fast_trainer.vision._image_loader import ImageLoader, cached_images, check_decodable
+from fast_trainer.vision._image_loader import cached_images, check_decodable, image_stream
 from fast_trainer.vision._images import ImageFolder, Images, SyntheticImages
 from fast_trainer.vision._placement import BySamples
 from fast_trainer.vision._plan_files import open_plan
@@ -57,6 +57,8 @@ def train(
 
 
 class _ImageProblem:
+    """Learning the classes of images under a plan."""
+
     def __init__(self, plan_path: Path, data: PathLike, config: CnnConfig, callbacks: Sequence[Any]) -> None:
         self._plan = plan = open_plan(plan_path)
         if config.nproc not in (None, plan.num_ranks) and not (has_process_group() or names_a_job()):
@@ -97,13 +99,13 @@ class _ImageProblem:
             raise InputError(f"The plan is for {self._plan.num_ranks} ranks, but the job has {job.size}.")
         check_same_options(job, self.config)
         job.agree({"their images": self._images.fingerprint}, "give all of them copies of one folder")
-        # Else a broken one would show only after the last epoch, and with it repaired the run cannot be resumed.
+        # A broken test image would otherwise show only after the last epoch, and repairing it forbids resuming.
         check_decodable(self._images, self._images.splits["test"][job.rank :: job.size], self.config.decode_threads)
 
-    def build(self, model: nn.Module | None) -> Trainee:
-        return Trainee(self._plan.new_model())
+    def build(self, model: nn.Module | None) -> LossModule:
+        return LossModule(self._plan.new_model())
 
-    def prepare(self, learner: Trainee, device: torch.device) -> None:
+    def prepare(self, learner: LossModule, device: torch.device) -> None:
         layers = trace_layers(learner.model, self._plan.input_shape)
         placements = self._plan.placements(layers)
         facts = {
@@ -117,42 +119,37 @@ class _ImageProblem:
                 self._background = BackgroundJob(background_named(self.config.background)())
             self._listeners.append(self._background.on_idle)
 
-    def training(self, learner: Trainee, seed: int, device: torch.device) -> tuple[ImageLoader, Validation]:
-        source = ImageLoader(self._images, "train", self._first_shares, current_job().rank, seed, self.config, device)
+    def training(self, learner: LossModule, seed: int, device: torch.device) -> tuple[BatchStream, Validation]:
+        source = image_stream(self._images, "train", self._first_shares, current_job().rank, seed, self.config, device)
         return source, partial(self._scores, learner, "valid", device)
 
-    def reducer(self, learner: Trainee, job: Job) -> Executor:
+    def reducer(self, learner: LossModule, job: Job) -> Executor:
         return Executor(learner, self._plan, job, self._listeners)
 
-    def test(self, learner: Trainee, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
+    def test(self, learner: LossModule, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
         return self._scores(learner, "test", device, lambda: None)
 
-    @torch.no_grad()
     def _scores(
-        self, learner: Trainee, split: str, device: torch.device, after_batch: Callable[[], None]
+        self, learner: LossModule, split: str, device: torch.device, after_batch: Callable[[], None]
     ) -> dict[str, Any]:
         """Every rank runs the whole model on an even share."""
-        job, loss, hits = current_job(), 0.0, 0
-        if not (count := len(self._images.splits[split])):
-            return {"count": 0}
+        job, task = current_job(), Multiclass(self._plan.classes).to(device)
         shares = BySamples.even(max(self._plan.batch_size, job.size), job.size, job.size)
         model, dtype = learner.eval().model, next(learner.parameters()).dtype
-        with closing(ImageLoader(self._images, split, shares, job.rank, 0, self.config, device)._batches(0)) as batches:
-            for batch in batches:
-                if batch.batch_size:
-                    # squeeze() in a model also takes the axis of a single sample.
-                    x = batch.x.to(dtype)
-                    scores = model(x if len(x) > 1 else torch.cat([x, x]))[: len(x)]
-                    loss += F.cross_entropy(scores, batch.y, reduction="sum").item()
-                    hits += int((scores.argmax(1) == batch.y).sum())
-                after_batch()
-        loss, accuracy = (sum(column) / count for column in zip(*job.gather((loss, hits)), strict=True))
-        if not math.isfinite(loss):
-            raise TrainingError("The evaluation loss is not finite; lower --lr.")
-        return {"count": count, "loss": loss, "accuracy": accuracy, "micro_f1": accuracy}
+
+        def scored(batch: Batch) -> Scored | None:
+            if batch.batch_size == 0:
+                return None
+            # squeeze() in a model also takes the axis of a single sample.
+            x = batch.x.to(dtype)
+            return Scored.by_task(task, model(x if len(x) > 1 else torch.cat([x, x]))[: len(x)], batch.y)
+
+        batches = image_stream(self._images, split, shares, job.rank, 0, self.config, device).batches(0)
+        with closing(batches):
+            return evaluate(map(scored, batches), task, after_batch)
 
     def _check_data(self) -> None:
-        """Before an earlier run is overwritten."""
+        """Refuses what cannot work, before an earlier run is overwritten."""
         images, config = self._images, self.config
         if len(images.class_names) > self._plan.classes:
             raise InputError(

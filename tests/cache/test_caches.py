@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from fast_trainer.cache._planner import FetchPlanner
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fast_trainer as ft
-from fast_trainer.cache._directory import Directory
 from fast_trainer.cache._ranking import highest_first, ranking_of
 from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.sampling._access import access_probability
@@ -47,11 +47,11 @@ def test_vip_is_exact_for_one_hop_with_independent_seeds(replace):
 )
 def test_the_caches_equal_a_slow_belady(epochs, ranking, capacity, window):
     book, ranking = RangePartitionBook((0, 8, 14, 14, 30)), ranking[:22]
-    directory = Directory(book, 1, np.array(ranking), capacity, window)
-    held, misses = directory.first_held.copy(), []
+    planner = FetchPlanner(book, 1, np.array(ranking), capacity, window)
+    held, misses = planner.first_held.copy(), []
     for batches in epochs:
-        planned = [entry for batch in batches for entry in directory.add(batch, np.array(batch, np.int64))]
-        for batch, plan in [*planned, *directory.finish()]:
+        planned = [entry for batch in batches for entry in planner.add(batch, np.array(batch, np.int64))]
+        for batch, plan in [*planned, *planner.finish()]:
             requests = plan.requests()
             assert np.concatenate([np.arange(8, 14), held, requests])[plan.rows()].tolist() == batch
             assert np.array_equal(book.owners(requests), np.repeat(np.arange(4), plan.counts()))
@@ -79,5 +79,5 @@ def test_each_strategy_follows_the_edges_that_can_be_drawn(name, expected):
     # Seeds 0 and 1 draw 2 and 3, which draw 4 and 5. Nothing within two hops draws 6 or 7.
     edges = [(2, 0), (3, 0), (3, 1), (4, 3), (5, 3), (0, 6), (1, 6), (6, 4), (5, 6), (5, 7), *[(7, 6)] * 5]
     edges += [(5, 2)] if name == "random-walk" else []
-    contents = from_edges(edges, 8, splits={"train": [0, 1]})._contents.changed(parts=RangePartitionBook((0, 2, 8)))
+    contents = from_edges(edges, 8, splits={"train": [0, 1]})._data.with_nodes(parts=RangePartitionBook((0, 2, 8)))
     assert ranking_of(name, workload_of(ft.Dataset(contents), [2, 2], 1)).tolist() == expected

@@ -178,7 +178,7 @@ def bytes_written(path, fuse):
     before = so_far()
     list(loader)
     torch.distributed.barrier()
-    return so_far() - before, loader._take_traffic()["remote_bytes"]
+    return so_far() - before, loader._stream.meter.take().traffic["remote_bytes"]
 
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's I/O counters")

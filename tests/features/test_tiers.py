@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import fast_trainer as ft
 from fast_trainer.data import _arrays
-from fast_trainer.features._pipeline import Pipeline
+from fast_trainer.features._stages import Stages
 from tests.helpers import all_features, as_lists, needs_gpu, partitioned, random_dataset, write_subgraphs
 from tests.ranks import own_copy, place, refusal
 
@@ -25,7 +25,7 @@ def checked_epochs(path, options, epochs=2):
         assert len(batches) == len(loader)
         assert all(torch.equal(batch.x, truth[batch.n_id]) for batch in batches)
         seeds.append([batch.n_id[: batch.batch_size].tolist() for batch in batches])
-    return seeds, loader._take_traffic().get("remote_rows", 0)
+    return seeds, loader._stream.meter.take().traffic.get("remote_rows", 0)
 
 
 @pytest.mark.slow
@@ -43,7 +43,7 @@ def test_the_ranks_share_out_each_global_batch(on_ranks, tiny, tiny_in_parts, in
 @pytest.mark.parametrize("cache", ["vip", "lookahead", "degree"])
 @pytest.mark.parametrize("prefetch", [0, 3])
 def test_a_cache_at_its_bounds_gives_the_same_features(on_ranks, tiny_in_parts, cache, prefetch):
-    sizes = ft.Dataset.open(tiny_in_parts)._contents.book.merged(2).sizes
+    sizes = ft.Dataset.open(tiny_in_parts)._data.book.merged(2).sizes
     every_row, fetched = max(sizes) * 2 / sum(sizes), []
     for size in (0, 0.001, 0.2, every_row, 2 * every_row):
         options = {"cache": cache, "cache_size": size, "cache_window": 3, "prefetch": prefetch}
@@ -74,7 +74,7 @@ def test_resident_rows_change_no_batch(cli, tiny, tiny_in_parts, tmp_path, fract
     for dataset in map(ft.Dataset.open, (tiny, tiny_in_parts, tmp_path / "subgraphs")):
         loader = ft.Loader(dataset, "train", [3, 2], 32, device_fraction=fraction, device=device)
         assert list(map(as_lists, loader)) == list(map(as_lists, ft.Loader(dataset, "train", [3, 2], 32)))
-        assert len(loader._producer._resident.rows) == pytest.approx(fraction * dataset.num_nodes, abs=4)
+        assert len(loader._stream.stores["node"]._rows) == pytest.approx(fraction * dataset.num_nodes, abs=4)
 
 
 def stage_threads():
@@ -149,13 +149,13 @@ def test_loaders_that_differ_are_refused_on_all_ranks(on_ranks, tiny, tiny_in_pa
 
 @pytest.mark.parametrize("depth", [0, 1, 3])
 def test_a_stage_runs_exactly_its_depth_ahead(depth):
-    made, pipeline = [], Pipeline()
-    items = pipeline.stage((made.append(number) or number for number in range(100)), depth)
+    made, stages = [], Stages()
+    items = stages.add((made.append(number) or number for number in range(100)), depth)
     assert [next(items), next(items)] == [0, 1]
     while len(made) < 2 + depth:
         time.sleep(0.01)
     time.sleep(0.05)
-    pipeline.close(None)
+    stages.close(None)
     assert (len(made), stage_threads()) == (2 + depth, 0)
 
 

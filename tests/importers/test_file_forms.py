@@ -72,7 +72,7 @@ def test_the_clean_form_is_read_rightly(importer):
     dataset = importer(EDGES, *FLAGS, nodes=NODES)
     assert (node_ids(dataset), named_labels(dataset)) == (["12", "7", "300", "41"], ["café", "bar", "café", "bar"])
     assert named_edges(dataset) == [("12", "7"), ("300", "12"), ("41", "12"), ("7", "300")]
-    assert dataset._contents.graph.weights.tolist() == [2, 3.5, 0.5, 1.25]
+    assert dataset._data.graph.weights.tolist() == [2, 3.5, 0.5, 1.25]
     size = np.array([1.5, 2.25, -4, 8])
     expected = np.column_stack([(size - size.mean()) / size.std(), [1, 0, 1, 1], [0, 1, 0, 0]])
     np.testing.assert_allclose(all_features(dataset), expected, atol=1e-6)

@@ -75,14 +75,14 @@ def test_a_salient_folder_and_no_unsafe_unpickling(importer, tmp_path):
     torch.save({"train": torch.tensor([0]), "test": torch.tensor([2])}, folder / "split_idx.pt")
     dataset = importer(folder)
     assert (stored_edges(dataset), all_features(dataset).tolist()) == ([(1, 0), (2, 1)], X)
-    assert (dataset.y.tolist(), dataset._contents.features.dtype) == ([1, -1, 0], "float16")
+    assert (dataset.y.tolist(), dataset._data.nodes.features.dtype) == ([1, -1, 0], "float16")
     torch.save(Trap(tmp_path / "sprung"), folder / "y.pt")
     assert "not unpickled" in importer.refuses(folder)
     assert not (tmp_path / "sprung").exists()
 
 
 def members(dataset):
-    subgraphs, ids = dataset._contents.subgraphs, node_ids(dataset)
+    subgraphs, ids = dataset._data.examples.members, node_ids(dataset)
     return [[ids[node] for node in subgraphs.take(np.array([i])).values] for i in range(len(subgraphs))]
 
 

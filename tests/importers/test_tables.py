@@ -137,7 +137,7 @@ def test_a_word_among_numbers_is_not_a_category(importer):
 )
 def test_the_task_is_inferred_or_chosen(importer, labels, flags, task, names):
     dataset = importer(EDGES, "--label-column", "label", *flags, nodes=table("id,label", labels))
-    assert (dataset.task, dataset._contents.labels.names) == (task, names)
+    assert (dataset.task, dataset._data.examples.labels.names) == (task, names)
 
 
 def test_several_label_columns_may_have_gaps(importer):

@@ -28,7 +28,7 @@ def slow_aggregate(dataset, batch, kind):
     sources, destinations = block.edge_index
     weights = block.edge_weight if kind in ("weighted-sum", "gcn") else torch.ones(len(sources))
     if kind == "gcn":
-        norm = torch.from_numpy(dataset._contents.graph.gcn_terms[0])[batch.n_id[sources]]
+        norm = torch.from_numpy(dataset._data.graph.gcn_terms[0])[batch.n_id[sources]]
         weights = weights * norm * (batch.n_id[sources] != batch.n_id[destinations])
     sums = torch.zeros(block.num_dst, batch.x.shape[1]).index_add(0, destinations, batch.x[sources] * weights[:, None])
     return sums / block.indptr.diff().clamp(min=1)[:, None] if kind == "mean" else sums
@@ -70,7 +70,7 @@ def fused_on_a_rank(path, kind, options):
         own_copy(path), "train", [2, 9], 40, cache="lookahead", cache_window=2, **options | {"sampler": "cpu"}
     )
     list(plain), list(plain)
-    return loader._take_traffic()["remote_bytes"], plain._take_traffic()["remote_bytes"]
+    return loader._stream.meter.take().traffic["remote_bytes"], plain._stream.meter.take().traffic["remote_bytes"]
 
 
 @pytest.mark.parametrize(
@@ -190,8 +190,8 @@ def test_the_kernels_fuse(kernel_device, kind, dtype):
 
 def test_a_wrong_first_batch_from_the_kernels_stops_the_run(kernel_device):
     edges, rows = (ft.Loader(weighted_dataset(), sampler="cuda", device=kernel_device) for _ in range(2))
-    edges._producer._sampler._arrays[1].zero_()
-    rows._producer._assembler._pinned.zero_()
+    edges._stream.sampler._arrays[1].zero_()
+    rows._stream.stores["node"]._pinned.zero_()
     assert "its nodes; use --sampler cpu" in refusal(list, edges, kind=ft.TrainingError)
     assert "its features" in refusal(list, rows, kind=ft.TrainingError)
 

@@ -11,9 +11,9 @@ import torch
 
 import fast_trainer as ft
 from fast_trainer import _native
-from fast_trainer.data._contents import Contents
 from fast_trainer.data._features import Features
 from fast_trainer.data._graph import Graph
+from fast_trainer.data._graph_data import GraphData
 from tests.helpers import as_lists, from_edges, loader_threads, needs_linux, random_dataset
 
 
@@ -97,7 +97,7 @@ def test_offsets_past_32_bits_reach_the_right_edges_and_rows(tmp_path):
     indptr = np.full(num_nodes + 1, num_edges)
     indptr[:2] = 0, num_edges - 2
     indices[-2:], x[-1], x[-2] = (num_nodes - 1, num_nodes - 2), 7, 9
-    dataset = ft.Dataset(Contents(Graph(indptr, indices), Features.of(x, "float32")))
+    dataset = ft.Dataset(GraphData.plain(Graph(indptr, indices), Features.of(x, "float32")))
 
     (batch,) = ft.Loader(dataset, [1], [5], 1)
     assert batch.n_id.tolist() == [1, num_nodes - 2, num_nodes - 1]

@@ -16,7 +16,7 @@ def data(cli, tmp_path, monkeypatch):
 
 def second_part():
     dataset = ft.Dataset.open("parts")
-    return sorted(node_ids(dataset)[dataset._contents.book[1]])
+    return sorted(node_ids(dataset)[dataset._data.book[1]])
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_nothing_is_lost_and_the_seed_decides(strategy, tmp_path, monkeypatch):
     )
     assert_same_data(parts, whole)
     old, edges = parts.original_index, stored_edges(whole)
-    assert [(old[u], old[v]) for u, v in stored_edges(parts)] == [edges[int(w)] for w in parts._contents.graph.weights]
+    assert [(old[u], old[v]) for u, v in stored_edges(parts)] == [edges[int(w)] for w in parts._data.graph.weights]
     assert parts._fingerprint == again._fingerprint != other._fingerprint
     files = sorted((tmp_path / "a" / "features").iterdir())
     assert [(file.name, len(np.load(file))) for file in files] == [
@@ -76,7 +76,7 @@ def test_clustered_training_nodes_are_balanced_too(strategy, num_parts, tiny, tm
 
 def test_the_cut_is_reported_and_follows_the_communities(tiny, tiny_in_parts, tmp_path):
     parts = ft.Dataset.open(tiny_in_parts)
-    owners = parts._contents.book.owners
+    owners = parts._data.book.owners
     cut = np.not_equal(*owners(np.array(stored_edges(parts))).T).mean()
     assert describe(parts)["edge_cut"] == pytest.approx(cut) and cut < 0.2
     assert describe(partitioned(ft.Dataset.open(tiny), tmp_path / "s", 4, strategy="streaming"))["edge_cut"] < 0.35
@@ -99,7 +99,7 @@ def test_awkward_graphs_are_partitioned_whole_and_in_balance(strategy, edges, nu
     whole = from_edges(edges, 40)
     parts = partitioned(whole, tmp_path / "parts", num_parts, strategy=strategy)
     assert_same_data(parts, whole)
-    assert max(parts._contents.book.sizes) <= 2 * 40 / num_parts
+    assert max(parts._data.book.sizes) <= 2 * 40 / num_parts
     assert capfd.readouterr().out == ""
 
 
@@ -152,10 +152,10 @@ def test_exact_predictions_do_not_depend_on_the_parts(cli, tiny, tiny_in_parts, 
 
 def test_a_subgraph_goes_to_the_part_with_most_of_its_members(cli, tmp_path):
     cli("import", write_subgraphs(tmp_path / "source"), "--out", tmp_path / "data")
-    whole = ft.Dataset.open(tmp_path / "data")._contents
-    parts = partitioned(ft.Dataset(whole), tmp_path / "parts", 3, strategy="random")._contents
-    assert np.array_equal(parts.original_index[parts.subgraphs.values], whole.subgraphs.values)
-    members = np.split(parts.book.owners(parts.subgraphs.values), parts.subgraphs.offsets[1:-1])
+    whole = ft.Dataset.open(tmp_path / "data")._data
+    parts = partitioned(ft.Dataset(whole), tmp_path / "parts", 3, strategy="random")._data
+    assert np.array_equal(parts.nodes.original_index[parts.examples.members.values], whole.examples.members.values)
+    members = np.split(parts.book.owners(parts.examples.members.values), parts.examples.members.offsets[1:-1])
     assert parts.parts_of(np.arange(60)).tolist() == [np.bincount(owners).argmax() for owners in members]
 
 

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fast_trainer as ft
-from fast_trainer.loading._loader import EvaluationLoader
-from tests.helpers import as_lists, from_edges, random_dataset
+from tests.helpers import as_lists, evaluation_batches, from_edges, random_dataset
 from tests.sampling import slow_sampler
 
 
@@ -156,7 +155,7 @@ def test_evaluation_does_not_depend_on_batch_or_epoch():
     def outputs(loader):
         return torch.cat([model(batch.x, batch.blocks) for batch in loader])
 
-    small, large = (EvaluationLoader(dataset, "test", [2, 2], size, shuffle=False) for size in (3, 100))
+    small, large = (evaluation_batches(dataset, "test", [2, 2], size) for size in (3, 100))
     for _ in range(2):
         torch.testing.assert_close(outputs(small), outputs(large))
 

@@ -45,7 +45,7 @@ def test_every_count_equals_a_slow_one(cli, tiny_in_parts, ranks):
 def test_costs_need_no_features(cli, tiny_in_parts, tmp_path):
     shutil.copytree(tiny_in_parts, tmp_path / "parts", ignore=shutil.ignore_patterns("features"))
     (row,) = simulated(cli, tmp_path / "parts", *SMALL, "--row-bytes", 1000, "--bandwidth", 0.008).values()
-    largest = max(ft.Dataset.open(tiny_in_parts)._contents.book.sizes)
+    largest = max(ft.Dataset.open(tiny_in_parts)._data.book.sizes)
     assert (row["fill_rows"], row["fill_bytes"], row["memory_bytes"]) == (400, 400 * 1004, (largest + 100) * 1000)
     assert row["remote_bytes"] / 4 <= row["busiest_rank_bytes"] < row["remote_bytes"] / 2
     assert row["transfer_seconds"] == pytest.approx(row["busiest_rank_bytes"] / 1e6)

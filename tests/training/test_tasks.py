@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from sklearn import metrics
 
 import fast_trainer as ft
-from fast_trainer.data._contents import Ragged
+from fast_trainer.data._examples import SubgraphExamples
+from fast_trainer.data._ragged import Ragged
 from fast_trainer.training.objective._readout import SubgraphReadout
 from fast_trainer.training.objective._tasks import Binary, Multiclass, Multilabel, Regression
 from tests.helpers import all_features, random_dataset, read_summary, shared_data
@@ -90,7 +91,7 @@ def test_regression_learns_targets_in_any_unit():
 def test_subgraphs_are_sampled_apart_and_their_members_marked():
     nodes, members = random_dataset(), [[0, 1, 2], [2, 50], [7]]
     subgraphs = Ragged(np.array([0, 3, 5, 6]), np.concatenate(members))
-    dataset = ft.Dataset(nodes._contents.changed(subgraphs=subgraphs, labels=None, splits={}))
+    dataset = ft.Dataset(nodes._data.with_examples(SubgraphExamples(members=subgraphs)))
     (batch,) = ft.Loader(dataset, [0, 1, 2], [3, 3], 3, shuffle=False)
     assert (batch.batch_size, batch.seed_ptr.tolist()) == (3, [0, 3, 5, 6])
 

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import fast_trainer as ft
-from fast_trainer.loading._loader import EvaluationLoader
 from fast_trainer.training.loop._selection import Standing
-from tests.helpers import loader_threads, random_dataset, read_metrics, read_summary
+from tests.helpers import evaluation_batches, loader_threads, random_dataset, read_metrics, read_summary
 
 
 def config(**options):
@@ -49,7 +48,7 @@ def test_the_run_folder_holds_the_best_epochs_weights_and_their_scores(tmp_path)
     model.load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert all(map(torch.equal, model.parameters(), trainer.model.parameters()))
     for split, fanouts in [("valid", [2, 2]), ("test", [-1, -1])]:
-        (batch,) = EvaluationLoader(dataset, split, fanouts, 1000)
+        (batch,) = evaluation_batches(dataset, split, fanouts, 1000)
         loss = F.cross_entropy(model(batch.x, batch.blocks), batch.y).item()
         assert (summary[split]["count"], summary[split]["loss"]) == (40, pytest.approx(loss, rel=1e-4))
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import fast_trainer as ft
 from fast_trainer.distributed._job import current_job
-from fast_trainer.training.objective._learner import Trainee
+from fast_trainer.training.objective._learner import LossModule
 from fast_trainer.vision._executor import Executor
 from fast_trainer.vision._placement import BySamples, ByTiles
 from fast_trainer.vision._plan import Plan
@@ -47,7 +47,7 @@ def new_executor(name, place, on_idle=()):
     model = ft.vision.build_model(name, SHAPE, CLASSES).double()
     job = current_job()
     sizes = {"input_shape": SHAPE, "classes": CLASSES, "batch_size": BATCH, "num_ranks": job.size}
-    executor = Executor(Trainee(model), Plan(model=name, new_model=None, place=place, **sizes), job, on_idle)
+    executor = Executor(LossModule(model), Plan(model=name, new_model=None, place=place, **sizes), job, on_idle)
     return model, executor
 
 

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import fast_trainer as ft
-from fast_trainer.vision._image_loader import ImageLoader
+from fast_trainer.vision._image_loader import image_stream
 from fast_trainer.vision._images import ImageFolder, SyntheticImages
 from fast_trainer.vision._placement import BySamples
 from tests.vision.cnn_helpers import write_images, write_plan
@@ -13,25 +13,25 @@ CPU = torch.device("cpu")
 
 
 def loader_of(images, counts, rank=0, split="train", **options):
-    return ImageLoader(images, split, BySamples(counts), rank, 0, ft.vision.CnnConfig(**options), CPU)
+    return image_stream(images, split, BySamples(counts), rank, 0, ft.vision.CnnConfig(**options), CPU)
 
 
 def test_an_uneven_split_gives_equal_steps_and_each_sample_once_in_a_new_order():
     images = SyntheticImages((1, 2, 2), 10, 16, 100)
-    small, large = (list(loader_of(images, (2, 14), rank)._batches(0)) for rank in range(2))
+    small, large = (list(loader_of(images, (2, 14), rank).batches(0)) for rank in range(2))
     assert [(len(own), sum(batch.batch_size for batch in own)) for own in (small, large)] == [(100, 200), (100, 1400)]
-    samples = torch.cat([batch.sample for batch in small + large])
+    samples = torch.cat([batch.n_id for batch in small + large])
     assert sorted(samples.tolist()) == list(range(1600))
     assert torch.equal(torch.cat([batch.y for batch in small + large]), samples % 10)
-    assert not torch.equal(next(loader_of(images, (2, 14))._batches(1)).sample, small[0].sample)
+    assert not torch.equal(next(loader_of(images, (2, 14)).batches(1)).n_id, small[0].n_id)
 
 
 def test_neither_the_plan_nor_the_cache_changes_an_image_but_the_epoch_does():
     images = SyntheticImages((3, 16, 16), 4, 6, 3)
 
     def seen(counts, epoch=0, **options):
-        batches = [b for rank in range(len(counts)) for b in loader_of(images, counts, rank, **options)._batches(epoch)]
-        return torch.cat([b.x for b in batches])[torch.cat([b.sample for b in batches]).argsort()]
+        batches = [b for rank in range(len(counts)) for b in loader_of(images, counts, rank, **options).batches(epoch)]
+        return torch.cat([b.x for b in batches])[torch.cat([b.n_id for b in batches]).argsort()]
 
     expected = seen((6,), cache="none")
     assert torch.equal(expected, seen((1, 0, 3), cache_size=0.5)) and torch.equal(expected, seen((5, 2), prefetch=0))
@@ -42,8 +42,8 @@ def test_neither_the_plan_nor_the_cache_changes_an_image_but_the_epoch_does():
 @pytest.mark.parametrize(("options", "cached"), [({}, 20), ({"cache_size": 0.25}, 5), ({"cache": "none"}, 0)])
 def test_the_cache_holds_its_share_of_the_images(options, cached):
     loader = loader_of(SyntheticImages((1, 4, 4), 2, 4, 5), (4,), **options)
-    list(loader._batches(0))
-    traffic = loader._take_traffic()
+    list(loader.batches(0))
+    traffic = loader.meter.take().traffic
     assert (traffic["cached_rows"], traffic["remote_rows"]) == (cached, 20 - cached)
 
 
@@ -56,7 +56,7 @@ def test_every_kind_of_file_gives_its_grey_level_normalised(tmp_path):
     Image.fromarray(np.full((5, 5), 128 * 257, np.uint16)).save(folder / "5.png")
     for junk in ("._1.png", "Thumbs.db"):
         (folder / junk).write_text("junk")
-    (batch,) = loader_of(ImageFolder(tmp_path, (3, 4, 4)), (8,), split="valid")._batches(0)
+    (batch,) = loader_of(ImageFolder(tmp_path, (3, 4, 4)), (8,), split="valid").batches(0)
     expected = (128 / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
     torch.testing.assert_close(batch.x, expected.view(3, 1, 1).expand(5, 3, 4, 4), atol=0.04, rtol=0)
 

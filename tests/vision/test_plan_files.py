@@ -6,7 +6,7 @@ import torch
 
 import fast_trainer as ft
 from fast_trainer.distributed._job import ALONE
-from fast_trainer.training.objective._learner import Trainee
+from fast_trainer.training.objective._learner import LossModule
 from fast_trainer.vision._executor import Executor
 from fast_trainer.vision._plan_files import open_plan
 from tests.helpers import ROOT, read_metrics, shared_data
@@ -137,7 +137,7 @@ def test_deeppools_own_plans_take_a_step(name):
     plan = open_plan(shared_data("deeppool_plans") / f"{name}.json")
     assert (plan.batch_size, plan.input_shape, plan.classes) == (16, (3, 224, 224), 1000)
     model = plan.new_model()
-    executor = Executor(Trainee(model), plan, ALONE)
+    executor = Executor(LossModule(model), plan, ALONE)
     batch = ft.Batch(x=torch.randn(1, 3, 224, 224), y=torch.tensor([5]), global_batch_size=1)
     assert executor.backward(*executor.forward(batch)).isfinite().all()
     assert all(parameter.grad.any() for parameter in model.parameters())

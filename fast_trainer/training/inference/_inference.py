@@ -1,8 +1,8 @@
 """Running a model over examples, by sampling or exactly."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,75 +10,79 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fast_trainer.cache._choice import CacheChoice
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, TrainingError
 from fast_trainer.core._files import scratch_folder
 from fast_trainer.core._progress import progress_bar
-from fast_trainer.data._dataset import Dataset
-from fast_trainer.distributed._job import current_job
-from fast_trainer.loading._loader import EvaluationLoader
+from fast_trainer.data._dataset import Dataset, data_of
+from fast_trainer.distributed._job import ALONE, Job, current_job
+from fast_trainer.loading._building import LoadingOptions, open_stream
+from fast_trainer.loading._stream import BatchStream
+from fast_trainer.sampling._block import with_aggregate
+from fast_trainer.sampling._config import SamplingConfig
 from fast_trainer.sampling._first_hop import chosen_fusion
-from fast_trainer.training._config import Sampling, TrainConfig
+from fast_trainer.sampling._workload import Workload
+from fast_trainer.training._config import BatchShape, TrainConfig
 from fast_trainer.training.inference._layerwise import LayerwisePass
 from fast_trainer.training.objective._learner import Learner, embedding_among, has_layer_hooks
 
 _COMPUTE_THREADS_PER_SAMPLER = 4
 _MOST_SAMPLER_THREADS = 8
-_Rows = tuple[Tensor, Tensor | None]
-"""Outputs and embeddings."""
 
 
-def loader_options(config: TrainConfig, device: torch.device) -> dict[str, Any]:
+def loading_options(config: TrainConfig, device: torch.device) -> LoadingOptions:
     """On a CPU, a batch costs the model far more than the sampler; a GPU leaves the cores free."""
     cores = config.threads or torch.get_num_threads()
     wanted = cores // _COMPUTE_THREADS_PER_SAMPLER if device.type == "cpu" else cores - 1
-    return {
-        "num_threads": config.sampler_threads or max(1, min(wanted, _MOST_SAMPLER_THREADS)),
-        "prefetch": config.prefetch,
-        "device": device,
-        "device_prefetch": config.device_prefetch,
-        "weighted": config.weighted,
-        "cache": config.cache,
-        "cache_size": config.cache_size,
-        "cache_window": config.cache_window,
-    }
+    num_threads = config.sampler_threads or max(1, min(wanted, _MOST_SAMPLER_THREADS))
+    return LoadingOptions(
+        device=device,
+        num_threads=num_threads,
+        prefetch=num_threads + 1 if config.prefetch is None else config.prefetch,
+        device_prefetch=config.device_prefetch,
+        cache=CacheChoice(config.cache, config.cache_size, config.cache_window),
+    )
 
 
-class Result(NamedTuple):
-    examples: np.ndarray
+class Outputs(NamedTuple):
+    """A row of outputs for each of some examples, and their embeddings if those were asked for."""
+
     outputs: Tensor
-    embeddings: Tensor | None
+    embeddings: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class _Repeatable:
-    start: Callable[[], Iterator[Result]]
+class Chunk(NamedTuple):
+    """Some examples in their order, the rank that computed each, and this rank's results if it has any."""
 
-    def __iter__(self) -> Iterator[Result]:
-        return self.start()
+    examples: np.ndarray
+    ranks: np.ndarray
+    own: Outputs | None
+    y: Tensor | None = None
+    """The labels of this rank's examples, where they are already on the device."""
 
 
 @dataclass(frozen=True)
 class Inference:
-    """Results come a chunk at a time, in the order of the examples. Every rank gets all of them."""
+    """Runs a learner over examples, a chunk at a time. All ranks must make the same calls."""
 
     learner: Learner
     dataset: Dataset
     seed: int
-    loader_options: dict[str, Any]
-    fuse: str
+    config: TrainConfig
+    options: LoadingOptions
     progress: bool = False
     embeddings: bool = False
     recode: Callable[[Tensor], Tensor] | None = None
     """Turns this dataset's features into those that the model was trained on."""
 
-    def sampled(self, examples: np.ndarray, how: Sampling) -> Iterable[Result]:
-        """May be iterated again after more training, and then reuses its buffers."""
-        options = {"shuffle": False, "seed": self.seed, "fuse": self._fusion, **self.loader_options}
-        loader = EvaluationLoader(self.dataset, examples, how.fanouts, how.batch_size, **options)
-        return _Repeatable(lambda: self._sampled(loader, len(examples)))
+    def sampled(self, examples: np.ndarray, shape: BatchShape) -> Callable[[], Iterator[Chunk]]:
+        """Returns what starts a pass. It may be called again after more training, and then reuses its buffers."""
+        workload = self._workload(examples, shape, job := current_job())
+        stream = open_stream(self.dataset, workload, job, self.options, self._fusion)
+        return lambda: self._sampled(stream, len(examples))
 
-    def layerwise(self, examples: np.ndarray, num_layers: int, scratch_beside: Path) -> Iterator[Result]:
+    def layerwise(self, examples: np.ndarray, num_layers: int, scratch_beside: Path) -> Iterator[Chunk]:
         """Exact: every layer is computed for all nodes from all their neighbours, and kept on disk."""
         self.check_layerwise()
         model: Any = self.learner.eval().model
@@ -86,13 +90,12 @@ class Inference:
             return
         job = current_job()
         with scratch_folder(scratch_beside) as scratch:
-            layers = LayerwisePass(self.dataset._contents, Path(scratch), self.loader_options, self._shows_bar, job)
+            layers = LayerwisePass(data_of(self.dataset), Path(scratch), self.options, self._shows_bar, job)
             for nodes, ranks, layer_outputs in layers.outputs(model, num_layers, examples, self.recode):
-                own = self._head(model, layer_outputs) if job.rank in ranks else None
-                yield _finite(Result(nodes, *self._joined(own, ranks)))
+                yield Chunk(nodes, ranks, self._head(model, layer_outputs) if job.rank in ranks else None)
 
     def check_layerwise(self) -> None:
-        if self.dataset._contents.subgraphs is not None:
+        if data_of(self.dataset).examples.marks_seeds:
             raise InputError("Subgraphs cannot be inferred layer-wise; sample them, with fanouts of -1 to be exact.")
         if not has_layer_hooks(self.learner.model):
             raise InputError(
@@ -102,59 +105,66 @@ class Inference:
 
     def dry_run(self, examples: np.ndarray, num_layers: int) -> None:
         """Checks the shape of the outputs, and gives lazy layers their sizes."""
-        seeds, options = np.resize(examples[:2], 2), {**self.loader_options, "features": False, "distributed": False}
-        (batch,) = EvaluationLoader(self.dataset, seeds, [1] * num_layers, 2, **options)
+        workload = self._workload(np.resize(examples[:2], 2), BatchShape([1] * num_layers, 2), ALONE)
+        options = replace(self.options, sampler="cpu")
+        (batch,) = open_stream(self.dataset, workload, ALONE, options, fuse=None, features=False).batches(0)
         # The rows may be on another machine, and their values do not matter.
         x = torch.ones(len(batch.n_id), self.dataset.in_channels, device=batch.n_id.device)
         if self._fusion is not None:
-            x, batch.blocks[0] = x[: batch.blocks[0].num_dst], batch.blocks[0]._fused(x[: batch.blocks[0].num_dst])
+            x = x[: batch.blocks[0].num_dst]
+            batch.blocks[0] = with_aggregate(batch.blocks[0], x)
         self.learner.eval().check_streams(batch.add(x=x))
         self._apply(batch.add(x=x))
 
+    def joined(self, chunk: Chunk) -> Outputs:
+        """The results of all ranks, in the order of the chunk's examples."""
+        job, result = current_job(), chunk.own
+        if job.size > 1 or result is None:
+            arrays = result and [rows.float().cpu().numpy() for rows in result if rows is not None]
+            order = np.argsort(np.argsort(chunk.ranks, kind="stable"))
+            columns = zip(*filter(None, job.gather(arrays)), strict=True)
+            result = Outputs(*(torch.from_numpy(np.concatenate(c)[order]).to(self.options.device) for c in columns))
+        if not torch.isfinite(result.outputs).all():
+            raise TrainingError("The model's outputs are not finite; lower --lr, or rescale the features.")
+        return result
+
+    def _workload(self, examples: np.ndarray, shape: BatchShape, job: Job) -> Workload:
+        return Workload(
+            data=data_of(self.dataset),
+            examples=examples,
+            sampling=SamplingConfig(fanouts=shape.fanouts, batch_size=shape.batch_size, weighted=self.config.weighted),
+            seed=self.seed,
+            shuffle=False,
+            evaluation=True,
+            rank=job.rank,
+            num_ranks=job.size,
+        )
+
     @property
     def _fusion(self) -> str | None:
-        return None if self.recode else chosen_fusion(self.fuse, self.learner.model, self.dataset._contents)
+        return None if self.recode else chosen_fusion(self.config.fuse, self.learner.model, data_of(self.dataset))
 
     @property
     def _shows_bar(self) -> bool:
         return self.progress and current_job().is_leader
 
-    def _sampled(self, loader: EvaluationLoader, num_examples: int) -> Iterator[Result]:
+    def _sampled(self, stream: BatchStream, num_examples: int) -> Iterator[Chunk]:
         self.learner.eval()
         with (
             progress_bar("inference", num_examples, "row", disable=not self._shows_bar) as bar,
-            closing(loader._batches(0)) as batches,
+            closing(stream.batches(0)) as batches,
         ):
-            for step, batch in zip(loader._workload.steps(0), batches, strict=True):
-                assert step.whole is not None
-                own = self._apply(batch) if batch.batch_size else None
-                yield _finite(Result(step.whole.examples, *self._joined(own, step.whole.ranks)))
+            for step, batch in zip(stream.steps.steps(0), batches, strict=True):
+                yield Chunk(step.examples, step.ranks, self._apply(batch) if batch.batch_size else None, batch.y)
                 bar.update(batch.global_batch_size)
 
-    def _joined(self, own: _Rows | None, ranks: np.ndarray) -> _Rows:
-        """Row i comes from ranks[i]."""
-        job = current_job()
-        if job.size == 1 and own is not None:
-            return own
-        arrays = own and [rows.float().cpu().numpy() for rows in own if rows is not None]
-        order = np.argsort(np.argsort(ranks, kind="stable"))
-        columns = zip(*filter(None, job.gather(arrays)), strict=True)
-        joined = [torch.from_numpy(np.concatenate(rows)[order]).to(self.loader_options["device"]) for rows in columns]
-        return joined[0], joined[1] if self.embeddings else None
-
     @torch.no_grad()
-    def _head(self, model: Any, layer_outputs: list[Tensor]) -> _Rows:
+    def _head(self, model: Any, layer_outputs: list[Tensor]) -> Outputs:
         outputs = self.learner.checked(model.head(layer_outputs), len(layer_outputs[0]))
-        return outputs, embedding_among(layer_outputs, outputs) if self.embeddings else None
+        return Outputs(outputs, embedding_among(layer_outputs, outputs) if self.embeddings else None)
 
     @torch.no_grad()
-    def _apply(self, batch: Batch) -> _Rows:
+    def _apply(self, batch: Batch) -> Outputs:
         if self.recode is not None:
             batch = Batch(**{**batch, "x": self.recode(batch.x)})
-        return self.learner.with_embeddings(batch) if self.embeddings else (self.learner(batch), None)
-
-
-def _finite(result: Result) -> Result:
-    if not torch.isfinite(result.outputs).all():
-        raise TrainingError("The model's outputs are not finite; lower --lr, or rescale the features.")
-    return result
+        return Outputs(*self.learner.with_embeddings(batch)) if self.embeddings else Outputs(self.learner(batch))

@@ -15,16 +15,16 @@ from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import check_file_target, staged_file
 from fast_trainer.core._tensor_files import load_tensors
 from fast_trainer.data._arrays import NpyWriter, write_npy
-from fast_trainer.data._dataset import Dataset
+from fast_trainer.data._dataset import Dataset, check_dataset, data_of, fingerprint_of, path_of
 from fast_trainer.distributed._job import current_job
 from fast_trainer.distributed._launch import launch, must_launch
 from fast_trainer.loading._device import usable_device
 from fast_trainer.models._pipeline_spec import PIPELINE
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.training._building import build_learner
-from fast_trainer.training._config import Sampling, TrainConfig, check_depth, final_test_of
+from fast_trainer.training._config import BatchShape, TrainConfig, check_depth, final_test_of
 from fast_trainer.training._ranks import check_alike, check_launch
-from fast_trainer.training.inference._inference import Inference, Result, loader_options
+from fast_trainer.training.inference._inference import Chunk, Inference, Outputs, loading_options
 from fast_trainer.training.inference._prediction_config import PredictConfig
 from fast_trainer.training.inference._prediction_table import TABLE_SUFFIXES, prediction_rows, table_writer
 from fast_trainer.training.inference._recoding import recoder
@@ -44,7 +44,7 @@ def predict(run: Path, config: PredictConfig, out: Path, overwrite: bool) -> tup
 
 
 class _Prediction:
-    """Only rank 0 reads the run folder and writes the results."""
+    """One call of `predict`. Only rank 0 reads the run folder and writes the results."""
 
     def __init__(self, run: Path, config: PredictConfig) -> None:
         self.warnings: list[str] = []
@@ -69,11 +69,11 @@ class _Prediction:
         if config.inference == "layerwise" and config.fanouts is not None:
             raise InputError("Layer-wise inference takes all neighbours; leave out --fanouts.")
         self.dataset = self._open_dataset()
-        contents = self.dataset._contents
+        data = data_of(self.dataset)
         if config.split is None:
-            self.examples = np.argsort(contents.first_numbers(np.arange(contents.num_examples)), kind="stable")
+            self.examples = np.argsort(data.first_numbers(np.arange(data.num_examples)), kind="stable")
         else:
-            self.examples = contents.examples(config.split)
+            self.examples = data.select(config.split)
 
     def write(self, out: Path, overwrite: bool) -> None:
         """The table and the embeddings appear whole or not at all."""
@@ -96,7 +96,7 @@ class _Prediction:
 
     def _check_target(self, path: Path, suffixes: tuple[str, ...], overwrite: bool) -> None:
         check_file_target(path, suffixes, overwrite)
-        if path.exists() and path.suffix == ".npy" and path.resolve().is_relative_to(str(self.dataset._path)):
+        if path.exists() and path.suffix == ".npy" and path.resolve().is_relative_to(str(path_of(self.dataset))):
             raise InputError(f"{path} is inside the dataset; choose another name.")
 
     def _open_dataset(self) -> Dataset:
@@ -106,9 +106,9 @@ class _Prediction:
             where = "was never saved" if path is None else f"is no longer at {path}"
             raise InputError(f"The run's dataset {where}; give a dataset folder with --dataset.")
         dataset = Dataset.open(path)
-        if self._config.dataset is None and dataset._fingerprint != self._record.fingerprint:
+        if self._config.dataset is None and fingerprint_of(dataset) != self._record.fingerprint:
             raise InputError(f"{path} has changed since the run; to score it all the same, pass --dataset {path}.")
-        dataset._check()
+        check_dataset(dataset)
         return dataset
 
     def _inference(self, device: torch.device) -> Inference:
@@ -120,15 +120,15 @@ class _Prediction:
                 "The pipeline was built in Python; name a function that builds it with --model file.py:name."
             )
         weights, facts = self._job.lead(lambda: load_tensors(self._run.weights))
-        recode = recoder(self._record, self.dataset._contents, device, self.warnings)
-        options, wants_embeddings = loader_options(self._trained, device), self._config.embeddings is not None
+        recode = recoder(self._record, data_of(self.dataset), device, self.warnings)
+        options, wants_embeddings = loading_options(self._trained, device), self._config.embeddings is not None
         learner = self._learner(weights).to(device)
         return Inference(
             learner,
             self.dataset,
             facts["seed"],
+            self._trained,
             options,
-            self._trained.fuse,
             self._config.progress,
             wants_embeddings,
             recode,
@@ -149,24 +149,32 @@ class _Prediction:
                 failures.append(error)
         raise InputError(f"{failures[0]} Name the run's model with --model.") from failures[0]
 
-    def _results(self, inference: Inference, scratch_beside: Path) -> Iterable[Result]:
+    def _results(self, inference: Inference, scratch_beside: Path) -> Iterable[tuple[np.ndarray, Outputs]]:
+        return ((chunk.examples, inference.joined(chunk)) for chunk in self._chunks(inference, scratch_beside))
+
+    def _chunks(self, inference: Inference, scratch_beside: Path) -> Iterable[Chunk]:
         config, test = self._config, final_test_of(self._trained)
         if (config.inference or ("sampled" if config.fanouts else self._trained.test_inference)) == "layerwise":
             return inference.layerwise(self.examples, len(test.fanouts), scratch_beside)
         return inference.sampled(
-            self.examples, Sampling(config.fanouts or test.fanouts, config.batch_size or test.batch_size)
-        )
+            self.examples, BatchShape(config.fanouts or test.fanouts, config.batch_size or test.batch_size)
+        )()
 
     def _write(
-        self, learner: Learner, results: Iterable[Result], table: Path, as_csv: bool, array: Path | None
+        self,
+        learner: Learner,
+        results: Iterable[tuple[np.ndarray, Outputs]],
+        table: Path,
+        as_csv: bool,
+        array: Path | None,
     ) -> None:
-        contents, task, names = self.dataset._contents, self._record.task, self._record.class_names
-        schema = prediction_rows(contents, self.examples[:0], np.zeros((0, len(names)), np.float32), task, names).schema
+        data, task, names = data_of(self.dataset), self._record.task, self._record.class_names
+        schema = prediction_rows(data, self.examples[:0], np.zeros((0, len(names)), np.float32), task, names).schema
         array_writer = None
         with table_writer(table, schema, as_csv) as write_rows:
-            for examples, outputs, embeddings in results:
+            for examples, (outputs, embeddings) in results:
                 write_rows(
-                    prediction_rows(contents, examples, learner.task.scores(outputs).float().cpu().numpy(), task, names)
+                    prediction_rows(data, examples, learner.task.scores(outputs).float().cpu().numpy(), task, names)
                 )
                 if array is not None and embeddings is not None:
                     array_writer = array_writer or NpyWriter(array, np.float32, embeddings.shape[1:])

@@ -19,6 +19,8 @@ from fast_trainer.training._config import INFERENCE
 
 @dataclass(frozen=True, kw_only=True)
 class PredictConfig:
+    """The options of `predict`."""
+
     dataset: str | None = option(None, "score this dataset (default: the one trained on)", text, "DATASET")
     model: str | None = option(None, "the model's name, where its file has moved (default: the run's)", text)
     split: str | None = option(None, "only this split (default: everything)", text)

@@ -12,21 +12,17 @@ import pyarrow.parquet
 
 from fast_trainer.core._spreadsheets import FORMULA_START, PLAIN_NUMBER
 from fast_trainer.data._arrays import offsets_of
-from fast_trainer.data._contents import Contents
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._texts import to_arrow
 
 TABLE_SUFFIXES = (".csv", ".parquet")
 _BYTES_PER_WRITE = 32 << 20
 
 
-def prediction_rows(
-    contents: Contents, examples: np.ndarray, scores: np.ndarray, task: str, names: list[str]
-) -> pa.Table:
-    ids = contents.example_ids
+def prediction_rows(data: GraphData, examples: np.ndarray, scores: np.ndarray, task: str, names: list[str]) -> pa.Table:
+    ids = data.example_ids
     columns = {
-        "id": pa.array(contents.first_numbers(examples))
-        if ids is None
-        else to_arrow(ids.take(examples)).cast(pa.string())
+        "id": pa.array(data.first_numbers(examples)) if ids is None else to_arrow(ids.take(examples)).cast(pa.string())
     }
     if task == "regression" and len(names) == 1:
         return pa.table(columns | {"prediction": scores[:, 0]})

@@ -7,27 +7,26 @@ import torch
 from torch import Tensor
 
 from fast_trainer.core._errors import InputError, shown
-from fast_trainer.data._contents import Contents
 from fast_trainer.data._features import encoded_width
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.importers.tables._table import plain_name
 from fast_trainer.training.run_folder._folder import RunRecord
 
 
 def recoder(
-    record: RunRecord, contents: Contents, device: torch.device, warnings: list[str]
+    record: RunRecord, data: GraphData, device: torch.device, warnings: list[str]
 ) -> Callable[[Tensor], Tensor] | None:
     """None where the features already mean the same. Refuses a dataset that lacks what the model needs."""
-    if record.subgraphs != (contents.subgraphs is not None):
-        kinds = ("subgraphs", "nodes") if record.subgraphs else ("nodes", "subgraphs")
-        raise InputError(f"The run was trained on {kinds[0]}, but the dataset's examples are {kinds[1]}.")
-    trained, given = record.feature_encodings, contents.encodings
+    if record.example_kind != (kind := data.examples.kind):
+        raise InputError(f"The run was trained on {record.example_kind}, but the dataset's examples are {kind}.")
+    trained, given = record.feature_encodings, data.nodes.encodings
     if trained is not None and trained != given:
         sources, scales, shifts = zip(*_columns(trained, given or [], warnings), strict=True)
-        if record.subgraphs:
-            sources, scales, shifts = (*sources, contents.in_channels - 1), (*scales, 1.0), (*shifts, 0.0)
+        if data.examples.marks_seeds:
+            sources, scales, shifts = (*sources, data.in_channels - 1), (*scales, 1.0), (*shifts, 0.0)
         index, scale, shift = (torch.tensor(values, device=device) for values in (sources, scales, shifts))
         return lambda x: torch.addcmul(shift, x.index_select(1, index), scale)
-    num_features = 0 if contents.features is None else contents.features.width
+    num_features = 0 if data.nodes.features is None else data.nodes.features.width
     if num_features != record.num_features:
         raise InputError(f"The run was trained on {record.num_features} features, but the dataset has {num_features}.")
     if trained is None and any(encoding.get("scale", 1) != 1 or encoding.get("mean") for encoding in given or []):

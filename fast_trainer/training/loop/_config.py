@@ -1,5 +1,3 @@
-"""The options of the training loop, which graphs and images share."""
-
 from dataclasses import dataclass
 
 from fast_trainer.core._options import (
@@ -17,7 +15,7 @@ from fast_trainer.core._options import (
     whole,
 )
 from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, NPROC_HELP, TIMEOUT_HELP, timeout_seconds
-from fast_trainer.sampling._defaults import EPOCHS
+from fast_trainer.sampling._config import EPOCHS
 
 METRICS = ("accuracy", "micro_f1", "binary_f1", "auroc", "pr_auc", "rmse", "mae", "loss")
 EPOCHS_HELP, LR_HELP = "passes over the training split", "Adam's learning rate"
@@ -40,6 +38,8 @@ _between_zero_and_one = number("above 0 and below 1", lambda value: 0 < value < 
 
 @dataclass(frozen=True, kw_only=True)
 class LoopConfig:
+    """The options of the training loop, which graphs and images share."""
+
     epochs: int = option(EPOCHS, EPOCHS_HELP, whole(1))
     lr: float = option(0.003, LR_HELP, positive)
     weight_decay: float = option(0.0, "Adam's L2 penalty", not_negative)

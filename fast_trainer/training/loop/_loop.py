@@ -16,6 +16,7 @@ from torch import Tensor
 from fast_trainer import _native
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, TrainingError
+from fast_trainer.core._meter import Meter
 from fast_trainer.core._signals import handling
 from fast_trainer.distributed._job import Job
 from fast_trainer.memory._planner import Planner
@@ -25,7 +26,7 @@ from fast_trainer.training.loop._monitor import StageTimer, peak_memory, trainin
 from fast_trainer.training.loop._reducers import GradientReducer, OptimizerState
 from fast_trainer.training.loop._selection import Standing
 from fast_trainer.training.loop._torch_state import seed_torch
-from fast_trainer.training.objective._learner import Trainee
+from fast_trainer.training.objective._learner import LossModule
 from fast_trainer.training.run_folder._checkpoint import Checkpoint, EpochTotals, load_checkpoint, save_checkpoint
 from fast_trainer.training.run_folder._folder import TrialFolder
 
@@ -39,21 +40,24 @@ Validation = Callable[[Callable[[], None]], dict[str, Any]]
 
 
 class BatchSource(Protocol):
+    """The training batches of every epoch. A `BatchStream` is one."""
+
+    meter: Meter
+    """What the batches handed out so far have cost."""
+
     def __len__(self) -> int:
-        """0 where it is not known."""
+        """The steps of an epoch, or 0 where that is not known."""
 
-    def _batches(self, epoch: int, first_step: int) -> Generator[Batch, None, None]: ...
-
-    def _take_stage_seconds(self) -> dict[str, float]: ...
-
-    def _take_traffic(self) -> dict[str, int]: ...
+    def batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
+    """The finished parts that the loop gets for one trial."""
+
     name: str
     seed: int
-    learner: Trainee
+    learner: LossModule
     source: BatchSource
     reducer: GradientReducer
     job: Job
@@ -72,6 +76,8 @@ def check_callbacks(callbacks: Sequence[Any], *more_events: str) -> None:
 
 
 class Loop:
+    """Trains one trial: steps, validation after each epoch, and checkpoints. It resumes where the folder has one."""
+
     def __init__(self, trial: Trial, config: LoopConfig) -> None:
         self._trial, self._config = trial, config
         self._optimizer = trial.reducer.new_optimizer(lr=config.lr, weight_decay=config.weight_decay)
@@ -114,7 +120,7 @@ class Loop:
         self._trial.learner.train()
         self._optimizer.param_groups[0]["lr"] = self._standing.lr
         self._counted_until = time.perf_counter()
-        with closing(self._trial.source._batches(len(self._history), self._current.step)) as batches:
+        with closing(self._trial.source.batches(len(self._history), self._current.step)) as batches:
             while True:
                 self._trial.job.note_collective()
                 with self._timer.on_host("wait"):
@@ -169,10 +175,10 @@ class Loop:
     def _settle(self) -> None:
         """Brings the epoch's totals up to date."""
         self._read_losses()
-        stages = self._current.stage_seconds
-        for stage, seconds in (self._trial.source._take_stage_seconds() | self._timer.take_seconds()).items():
+        stages, costs = self._current.stage_seconds, self._trial.source.meter.take()
+        for stage, seconds in (costs.seconds | self._timer.take_seconds()).items():
             stages[stage] = stages.get(stage, 0.0) + seconds
-        own, traffic = self._trial.source._take_traffic(), self._current.traffic
+        own, traffic = costs.traffic, self._current.traffic
         for name, count in zip(_TRAFFIC, self._trial.job.start_sum([own.get(n, 0) for n in _TRAFFIC])(), strict=True):
             traffic[name] = traffic.get(name, 0) + count
         now = time.perf_counter()

@@ -12,15 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 from fast_trainer.core._batch import Batch
 from fast_trainer.distributed._batch_norm import sync_batch_norm
 from fast_trainer.distributed._job import Job
-from fast_trainer.training.objective._learner import Trainee
+from fast_trainer.training.objective._learner import LossModule
 
 OptimizerState = dict[int, dict[str, Tensor]]
 
 
 class GradientReducer:
-    """As it stands, for one rank."""
+    """The single-process base class; subclasses synchronise gradients."""
 
-    def __init__(self, learner: Trainee, precision: str = "float32") -> None:
+    def __init__(self, learner: LossModule, precision: str = "float32") -> None:
         self._learner, self._is_narrow = learner, precision == "bfloat16"
 
     def new_optimizer(self, **settings: Any) -> torch.optim.Optimizer:
@@ -51,17 +51,17 @@ class GradientReducer:
         return torch.autocast(next(self._learner.parameters()).device.type, torch.bfloat16, enabled=self._is_narrow)
 
 
-def replicated(learner: Trainee, job: Job, precision: str, may_skip_parameters: bool) -> GradientReducer:
-    """For a model that every rank holds whole."""
+def replicated(learner: LossModule, job: Job, precision: str, may_skip_parameters: bool) -> GradientReducer:
+    """The reducer for a model that every rank holds whole."""
     if job.size == 1:
         return GradientReducer(learner, precision)
     return DataParallel(learner, job, precision, may_skip_parameters)
 
 
 class _Loss(nn.Module):
-    """DDP must see every output that the loss depends on."""
+    """Returns the loss from `forward`, since DDP must see every output that the loss depends on."""
 
-    def __init__(self, learner: Trainee, may_skip_parameters: bool) -> None:
+    def __init__(self, learner: LossModule, may_skip_parameters: bool) -> None:
         super().__init__()
         self.learner = learner
         # DDP prints a long warning if it looks for unused parameters and finds none.
@@ -73,6 +73,8 @@ class _Loss(nn.Module):
 
 @dataclass
 class _Share:
+    """Tells the gradient hook whether this rank had no examples in the step."""
+
     job: Job
     is_empty: Tensor
 
@@ -80,7 +82,7 @@ class _Share:
 class DataParallel(GradientReducer):
     """Sums the ranks' gradients, then divides by the batch's whole weight. DDP's mean would favour small shares."""
 
-    def __init__(self, learner: Trainee, job: Job, precision: str, may_skip_parameters: bool) -> None:
+    def __init__(self, learner: LossModule, job: Job, precision: str, may_skip_parameters: bool) -> None:
         super().__init__(sync_batch_norm(learner), precision)
         self._job = job
         known = inspect.signature(DistributedDataParallel).parameters

@@ -1,5 +1,3 @@
-"""A model together with its task: the module that the loop trains."""
-
 import inspect
 from typing import Any
 
@@ -13,12 +11,12 @@ from fast_trainer.models._component import Component, restore_given_weights
 from fast_trainer.models._pipeline import Pipeline, compute_stream, is_loss
 from fast_trainer.models._pipeline_builder import OUTPUTS
 from fast_trainer.models._streams import SEEDS, Stream
-from fast_trainer.training.objective._readout import SubgraphReadout
+from fast_trainer.training.objective._readout import Readout
 from fast_trainer.training.objective._tasks import Task
 
 
-class Trainee(nn.Module):
-    """A model with what turns a batch into a loss."""
+class LossModule(nn.Module):
+    """A model together with the code that turns a batch into a loss. This is the module that the loop trains."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -47,26 +45,26 @@ def summed(values: Tensor, weight: Tensor | int) -> Tensor:
     return torch.where(torch.as_tensor(weight > 0, device=mean.device), mean, 0) * weight
 
 
-class Learner(Trainee):
-    """Maps a batch to a row of outputs for each example."""
+class Learner(LossModule):
+    """A graph model with its readout and its task. It maps a batch to a row of outputs for each example."""
 
-    def __init__(self, model: nn.Module, task: Task, readout: SubgraphReadout | None = None) -> None:
+    def __init__(self, model: nn.Module, task: Task, readout: Readout) -> None:
         super().__init__(model)
         self.task, self.readout = task, readout
+        self._model_width = task.num_outputs if readout.passes_outputs else None
 
     def forward(self, batch: Batch) -> Tensor:
-        return self._outputs(batch, self._scored(batch))
+        return self.readout(self._pooled(batch, self._scored(batch)))
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         streams = self.model(batch) if isinstance(self.model, Pipeline) else {OUTPUTS: self._scored(batch)}
-        outputs = self._outputs(batch, streams[OUTPUTS])
+        outputs = self.readout(self._pooled(batch, streams[OUTPUTS]))
         loss, weight = self.task.loss(outputs.to(torch.promote_types(outputs.dtype, torch.float32)), batch.y)
         return sum((summed(value, weight) for name, value in streams.items() if is_loss(name)), loss), weight
 
     def check_streams(self, batch: Batch) -> None:
         if isinstance(self.model, Pipeline):
-            width = self.task.num_outputs if self.readout is None else None
-            self.model.check(batch, {OUTPUTS: Stream((SEEDS, width), None, "what the task scores")})
+            self.model.check(batch, {OUTPUTS: Stream((SEEDS, self._model_width), None, "what the task scores")})
             try:
                 with torch.no_grad():
                     self.model(batch)
@@ -76,12 +74,10 @@ class Learner(Trainee):
 
     def with_embeddings(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The outputs, and the last hidden values that the model lets us see."""
-        if self.readout is not None:
-            pooled = self._pooled(batch, self._scored(batch), self.readout)
-            return self.readout(pooled), pooled
-        outputs = self(batch)
-        if not has_layer_hooks(self.model):
-            return outputs, outputs
+        pooled = self._pooled(batch, self._scored(batch))
+        outputs = self.readout(pooled)
+        if not self.readout.passes_outputs or not has_layer_hooks(self.model):
+            return outputs, pooled
         hooks: Any = self.model
         x, layer_outputs = batch.x, []
         for i, block in enumerate(batch.blocks):
@@ -99,13 +95,8 @@ class Learner(Trainee):
             else self.model(batch.x, batch.blocks)
         )
 
-    def _outputs(self, batch: Batch, scored: Any) -> Tensor:
-        if self.readout is not None:
-            return self.readout(self._pooled(batch, scored, self.readout))
-        return self.checked(scored, batch.batch_size)
-
-    def _pooled(self, batch: Batch, members: Any, readout: SubgraphReadout) -> Tensor:
-        return readout.pool(_checked(members, batch.blocks[-1].num_dst, None), batch.seed_ptr)
+    def _pooled(self, batch: Batch, rows: Any) -> Tensor:
+        return self.readout.pool(_checked(rows, batch.blocks[-1].num_dst, self._model_width), batch)
 
 
 def has_layer_hooks(model: nn.Module) -> bool:

@@ -1,11 +1,30 @@
+"""From the model's rows for the seeds to a row of outputs for each example."""
+
 import torch
 from torch import Tensor, nn
 
+from fast_trainer.core._batch import Batch
 from fast_trainer.models._layers import BatchNorm
 
 
+class Readout(nn.Module):
+    """Pools the seeds' rows by example, and maps the result to outputs. For nodes, both do nothing."""
+
+    passes_outputs = True
+    """Whether the model's rows are the outputs. If not, the model gives hidden values of any width."""
+
+    def __init__(self, pooling: str = "sum", hidden_channels: int = 0, out_channels: int = 0) -> None:
+        super().__init__()
+
+    def pool(self, rows: Tensor, batch: Batch) -> Tensor:
+        return rows
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        return pooled
+
+
 class _Norm(BatchNorm):
-    """Forgets its initial statistics at once: their variance of 1 would swamp a small one for long."""
+    """A batch norm that forgets its initial statistics at once, since their variance of 1 would swamp a small one."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and self.num_batches_tracked is not None:
@@ -14,11 +33,15 @@ class _Norm(BatchNorm):
 
 
 class _LazyNorm(nn.LazyBatchNorm1d):
+    """Becomes a `_Norm` once it has seen the width of its input."""
+
     cls_to_become = _Norm
 
 
-class SubgraphReadout(nn.Module):
+class SubgraphReadout(Readout):
     """Pools the members' rows and maps them to outputs, for a model of any output width."""
+
+    passes_outputs = False
 
     def __init__(self, pooling: str, hidden_channels: int, out_channels: int) -> None:
         super().__init__()
@@ -28,7 +51,8 @@ class SubgraphReadout(nn.Module):
             _LazyNorm(), nn.LazyLinear(hidden_channels), nn.ELU(), nn.Linear(hidden_channels, out_channels)
         )
 
-    def pool(self, members: Tensor, seed_ptr: Tensor) -> Tensor:
+    def pool(self, rows: Tensor, batch: Batch) -> Tensor:
+        members, seed_ptr = rows, batch.seed_ptr
         owners = torch.repeat_interleave(seed_ptr.diff(), output_size=len(members))
         pooled = members.new_zeros(len(seed_ptr) - 1, members.shape[1])
         reduction = "amax" if self.pooling == "max" else self.pooling
@@ -36,3 +60,7 @@ class SubgraphReadout(nn.Module):
 
     def forward(self, pooled: Tensor) -> Tensor:
         return self.head(pooled)
+
+
+READOUTS: dict[str, type[Readout]] = {"nodes": Readout, "subgraphs": SubgraphReadout}
+"""By the kind of example."""

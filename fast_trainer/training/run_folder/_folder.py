@@ -51,6 +51,10 @@ class RunRecord:
     """The settings of a CNN's plan that must stay the same when the run is resumed."""
     versions: dict[str, str]
 
+    @property
+    def example_kind(self) -> str:
+        return "subgraphs" if self.subgraphs else "nodes"
+
 
 class TrialFolder:
     """A trial folder holds the result files of one trial. The trial is finished once it has a summary."""

@@ -1,5 +1,3 @@
-"""The conversation between ranks: each asks the owners for rows and partial sums, and answers for its own."""
-
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -16,24 +14,10 @@ from fast_trainer.data._features import Features
 from fast_trainer.data._graph import index_dtype
 from fast_trainer.distributed._exchange import PeerError, pieces
 from fast_trainer.distributed._job import Job
+from fast_trainer.features._remote import Fetched, Planned
 from fast_trainer.sampling._first_hop import FirstHop
-from fast_trainer.sampling._queue import Sampled
 
 _LEAVING = -1
-
-
-class Planned(NamedTuple):
-    sample: Sampled
-    plan: _native.FetchPlan
-
-
-class Fetched(NamedTuple):
-    sample: Sampled
-    plan: _native.FetchPlan
-    rows: np.ndarray
-    """The requested rows, as bytes."""
-    sums: np.ndarray
-    seconds: float
 
 
 class _Orders(NamedTuple):
@@ -43,7 +27,9 @@ class _Orders(NamedTuple):
     counts: np.ndarray
 
 
-class Owners:
+class FeatureExchange:
+    """Asks the owning ranks for rows and partial sums, and answers their requests for this rank's."""
+
     def __init__(self, features: Features, job: Job, first_hop: FirstHop | None, prefetch: int) -> None:
         book = features.book.merged(job.size)
         self._id_dtype = index_dtype(book.total)
@@ -51,8 +37,7 @@ class Owners:
         self._book, self._row_bytes, self._width = book, features.row_bytes, features.width
         self.sum_cost = (4 * features.width + self.id_bytes) / (features.row_bytes + self.id_bytes)
         self._job, self._channel, self._first_own = job, job.channel(), book.offsets[job.rank]
-        self.own_rows = [features.part(part) for part in features.book.parts_of(job.rank, job.size)]
-        self._table = native_table(self.own_rows)
+        self._table = native_table(map(features.part, features.book.parts_of(job.rank, job.size)))
         self._first_hop = None if first_hop is None else first_hop.native()
         self._answers = _native.BufferPool(1)
         self._row_arrivals, self._sum_arrivals = (_native.BufferPool(prefetch + 2) for _ in range(2))
@@ -68,40 +53,42 @@ class Owners:
             rows[places] = self._trade_rows(wanted.counts, asked)
         return rows
 
-    def fetched(self, batches: Iterator[Planned], num_steps: int, together: int) -> Generator[Fetched, None, None]:
-        """Orders for `together` batches at once. Left early, it first keeps its promises to the others."""
-        promised: deque[tuple[Planned, _Orders, _Orders]] = deque()
-        while num_steps > 0:
+    def fetched(self, reads: Iterator[Planned], num_reads: int, together: int) -> Generator[Fetched, None, None]:
+        """Orders for `together` batches at once.
+
+        If closed early, it finishes the exchanges already agreed, so that other ranks do not hang.
+        """
+        agreed: deque[tuple[Planned, _Orders, _Orders]] = deque()
+        while num_reads > 0:
             try:
-                group = list(islice(batches, together))
+                group = list(islice(reads, together))
             except BaseException:
-                self._leave(min(num_steps, together))
+                self._leave(min(num_reads, together))
                 raise
-            started, num_steps = time.perf_counter(), num_steps - len(group)
-            asked = self._order(
-                [orders for batch in group for orders in _orders_of(batch)], group[0].sample.step.hops[-1].key
-            )
-            promised.extend(zip(group, asked[::2], asked[1::2], strict=True))
+            started, num_reads = time.perf_counter(), num_reads - len(group)
+            asked = self._order([orders for batch in group for orders in _orders_of(batch)], group[0].read.key)
+            agreed.extend(zip(group, asked[::2], asked[1::2], strict=True))
             del group, asked
             try:
-                while promised:
-                    yield self._fetch(*promised.popleft(), started)
+                while agreed:
+                    yield self._fetch(*agreed.popleft(), started)
                     started = time.perf_counter()
             except GeneratorExit:
-                while promised:
-                    self._fetch(*promised.popleft(), started)
-                self._leave(min(num_steps, together))
+                while agreed:
+                    self._fetch(*agreed.popleft(), started)
+                self._leave(min(num_reads, together))
                 raise
 
     def _fetch(self, batch: Planned, rows_asked: _Orders, sums_asked: _Orders, started: float) -> Fetched:
         rows, sums = self._trade_rows(batch.plan.counts(), rows_asked), np.zeros((0, self._width), np.float32)
-        if self._first_hop is not None:
+        if self._first_hop is not None and batch.read.fused is not None:
             # All ranks draw with the same key, so a destination's id is all that its owner needs.
-            hop = batch.sample.step.hops[-1].native()
+            hop = batch.read.fused.draw.native()
             answers = self._first_hop.partial_sums(self._answers, self._table, self._first_own, sums_asked.nodes, hop)
             counts = (sums_asked.counts, batch.plan.sum_counts())
             sums = self._trade(answers, *counts, 4 * self._width, self._sum_arrivals).view(np.float32)
-        return Fetched(*batch, rows, sums, record_span("exchange", started, "exchange"))
+        batch.read.meter.seconds["exchange"] += record_span("exchange", started, "exchange")
+        return Fetched(batch, rows, sums)
 
     def _swap_counts(self, counts: np.ndarray) -> np.ndarray:
         theirs = np.empty_like(counts)
@@ -142,6 +129,6 @@ class Owners:
 
 
 def _orders_of(batch: Planned) -> tuple[_Orders, _Orders]:
-    """For rows, and for partial sums."""
+    """A batch's orders for rows and for partial sums."""
     plan = batch.plan
-    return _Orders(plan.requests(), plan.counts()), _Orders(batch.sample.nodes[plan.summed()], plan.sum_counts())
+    return _Orders(plan.requests(), plan.counts()), _Orders(batch.nodes[plan.summed()], plan.sum_counts())

@@ -1,5 +1,3 @@
-"""Generators that run ahead of their consumers, each on a thread."""
-
 import atexit
 import threading
 import time
@@ -7,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 from weakref import WeakSet
 
 T = TypeVar("T")
@@ -15,32 +13,36 @@ _LAST_SECONDS = 5.0
 
 
 class Stopped(Exception):
-    """The pipeline was closed while a stage waited for its input."""
+    """The stages were closed while one of them waited for its input."""
 
 
 @dataclass
-class _Queue:
+class _Queue(Generic[T]):
+    """The items that a stage has made, and how many more it may make."""
+
     room: int
-    items: deque[Any] = field(default_factory=deque)
+    items: deque[T] = field(default_factory=deque)
     end: BaseException | None = None
 
 
-class Pipeline:
+class Stages:
+    """The generators of one pass, each of which runs ahead of its consumer on a thread of its own."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._is_stopped = False
         self._threads: list[threading.Thread] = []
         _LIVE.add(self)
 
-    def stage(self, items: Generator[T, None, None], depth: int) -> Iterator[T]:
+    def add(self, items: Generator[T, None, None], depth: int) -> Iterator[T]:
         """Keeps up to `depth` items ready. With 0, each is made when it is asked for."""
-        queue = _Queue(depth)
+        queue = _Queue[T](depth)
         self._threads.append(threading.Thread(target=self._fill, args=(items, queue), name="ft-stage", daemon=True))
         self._threads[-1].start()
         return iter(lambda: self._take(queue), None)
 
     def close(self, patience: float | None) -> None:
-        """A stage may need other ranks to finish. With `patience`, it is left to do so by itself."""
+        """Stops the stages. One may need other ranks to finish, so after `patience` seconds it is left running."""
         with self._changed:
             self._is_stopped = True
             self._changed.notify_all()
@@ -49,7 +51,7 @@ class Pipeline:
             if thread is not threading.current_thread():
                 thread.join(None if patience is None else max(0, started + patience - time.monotonic()))
 
-    def _fill(self, items: Generator[Any, None, None], queue: _Queue) -> None:
+    def _fill(self, items: Generator[T, None, None], queue: _Queue[T]) -> None:
         try:
             with closing(items):
                 # The first item is made in any case: a generator that never started cannot clean up.
@@ -60,7 +62,7 @@ class Pipeline:
                 queue.end = end
                 self._changed.notify_all()
 
-    def _put(self, queue: _Queue, item: Any) -> bool:
+    def _put(self, queue: _Queue[T], item: T) -> bool:
         """Waits for room for the next item."""
         with self._changed:
             queue.items.append(item)
@@ -70,7 +72,7 @@ class Pipeline:
             self._changed.wait_for(lambda: self._is_stopped or queue.room > 0)
             return not self._is_stopped
 
-    def _take(self, queue: _Queue) -> Any:
+    def _take(self, queue: _Queue[T]) -> T:
         with self._changed:
             queue.room += 1
             self._changed.notify_all()
@@ -83,12 +85,12 @@ class Pipeline:
             raise queue.end
 
 
-_LIVE: WeakSet[Pipeline] = WeakSet()
+_LIVE: WeakSet[Stages] = WeakSet()
 
 
 @atexit.register
 def _close_all() -> None:
     """A thread that returns from native code while Python shuts down aborts the process."""
     for patience in (0, _LAST_SECONDS):
-        for pipeline in list(_LIVE):
-            pipeline.close(patience)
+        for stages in list(_LIVE):
+            stages.close(patience)

@@ -11,7 +11,7 @@ T = TypeVar("T")
 NO_NODES = np.zeros(0, np.int64)
 
 
-class Directory(Generic[T]):
+class FetchPlanner(Generic[T]):
     """Knows where each row is, and plans the fetches of a pass's batches in their order.
 
     With a `window`, the cache changes, and a batch is planned once so many more have been added.
@@ -44,7 +44,7 @@ class Directory(Generic[T]):
         return self._plans(leave=0)
 
     def restart(self, unfilled_slots: np.ndarray) -> None:
-        """After a pass that was left early."""
+        """Begins a new pass. `unfilled_slots` were promised rows by a pass that was left early."""
         self._waiting.clear()
         if self._lookahead is not None:
             self._lookahead.restart(unfilled_slots)

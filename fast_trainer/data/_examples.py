@@ -1,0 +1,181 @@
+"""What a model is asked about. Each kind of example is one class, and the rest of the data path sees only `Seeds`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.data._arrays import first_outside
+from fast_trainer.data._labels import Labels
+from fast_trainer.data._ragged import Ragged
+from fast_trainer.data._sets import PLAIN_NODES, NodeSet, check_id_count
+
+PartOf = Callable[[np.ndarray], np.ndarray]
+"""Gives the part of each of some nodes."""
+
+
+class Seeds(NamedTuple):
+    """The nodes from which sampling starts for some examples, and those examples' labels."""
+
+    nodes: dict[str, np.ndarray]
+    """By node set."""
+    seed_ptr: np.ndarray
+    """Example i has the seeds from seed_ptr[i] to seed_ptr[i + 1]."""
+    y: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    """Offsets that cut the seeds into groups which are sampled apart, so that they share no node."""
+
+    @classmethod
+    def of_nodes(cls, node_set: str, nodes: np.ndarray, y: np.ndarray | None = None) -> "Seeds":
+        return cls({node_set: nodes}, np.arange(len(nodes) + 1), y)
+
+    @property
+    def num_examples(self) -> int:
+        return len(self.seed_ptr) - 1
+
+
+class Defaults(NamedTuple):
+    """The training options that suit a kind of example."""
+
+    fanouts: tuple[int, ...]
+    batch_size: int
+    dropout: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Examples(ABC):
+    """Numbered examples with their labels and splits. Methods take the examples' numbers as `rows`."""
+
+    kind: ClassVar[str]
+    defaults: ClassVar[Defaults]
+    marks_seeds: ClassVar[bool] = False
+    """Whether each example is sampled by itself, and a last column of `x` marks its seeds.
+    A node's row then depends on the example, which rules out fusing and layer-wise inference."""
+
+    node_set: str = PLAIN_NODES
+    labels: Labels | None = None
+    splits: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @abstractmethod
+    def count(self, nodes: NodeSet) -> int: ...
+
+    @abstractmethod
+    def ids(self, nodes: NodeSet) -> Ragged | None:
+        """The user's ids; None where `first_numbers` stand for them."""
+
+    @abstractmethod
+    def first_numbers(self, nodes: NodeSet, rows: np.ndarray) -> np.ndarray:
+        """The examples' numbers before any partitioning."""
+
+    @abstractmethod
+    def seeds(self, rows: np.ndarray) -> Seeds: ...
+
+    @abstractmethod
+    def parts(self, rows: np.ndarray, part_of: PartOf) -> np.ndarray:
+        """The part that trains on each example."""
+
+    @abstractmethod
+    def renumbered(self, order: np.ndarray, new_of: np.ndarray) -> "Examples":
+        """The same examples after node order[i] has become node i. `new_of` is the inverse of `order`."""
+
+    def seed_nodes(self, rows: np.ndarray) -> np.ndarray:
+        return self.seeds(rows).nodes[self.node_set]
+
+    def labelled(self, split: str) -> np.ndarray:
+        """A split's examples that have a label; all of them in a dataset without labels."""
+        rows = self.splits.get(split, np.zeros(0, np.int64))
+        return rows if self.labels is None else rows[self.labels.known(rows)]
+
+    def check_shapes(self, nodes: NodeSet) -> None:
+        if self.labels is not None:
+            self.labels.check_shape(self.count(nodes))
+        check_id_count(self.ids(nodes), self.count(nodes))
+
+    def check(self, nodes: NodeSet) -> None:
+        if self.labels is not None:
+            self.labels.check()
+
+    def _labels_of(self, rows: np.ndarray) -> np.ndarray | None:
+        return None if self.labels is None else self.labels.values[rows]
+
+
+class NodeExamples(Examples):
+    """Each node of one set is an example."""
+
+    kind = "nodes"
+    defaults = Defaults(fanouts=(15, 10, 5), batch_size=1024, dropout=0.5)
+
+    def count(self, nodes: NodeSet) -> int:
+        return nodes.count
+
+    def ids(self, nodes: NodeSet) -> Ragged | None:
+        return nodes.ids
+
+    def first_numbers(self, nodes: NodeSet, rows: np.ndarray) -> np.ndarray:
+        return rows if nodes.original_index is None else nodes.original_index[rows]
+
+    def seeds(self, rows: np.ndarray) -> Seeds:
+        return Seeds.of_nodes(self.node_set, rows, self._labels_of(rows))
+
+    def seed_nodes(self, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+    def parts(self, rows: np.ndarray, part_of: PartOf) -> np.ndarray:
+        return part_of(rows)
+
+    def renumbered(self, order: np.ndarray, new_of: np.ndarray) -> Examples:
+        labels = self.labels and replace(self.labels, values=self.labels.values[order])
+        return replace(self, labels=labels, splits={name: new_of[rows] for name, rows in self.splits.items()})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SubgraphExamples(Examples):
+    """Each example is a list of nodes, its members."""
+
+    kind = "subgraphs"
+    # What matters most is who is next to a member, so there is one wide hop.
+    defaults = Defaults(fanouts=(200,), batch_size=32, dropout=0.0)
+    marks_seeds = True
+
+    members: Ragged
+    own_ids: Ragged | None = None
+
+    def count(self, nodes: NodeSet) -> int:
+        return len(self.members)
+
+    def ids(self, nodes: NodeSet) -> Ragged | None:
+        return self.own_ids
+
+    def first_numbers(self, nodes: NodeSet, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+    def seeds(self, rows: np.ndarray) -> Seeds:
+        members = self.members.take(rows)
+        return Seeds({self.node_set: members.values}, members.offsets, self._labels_of(rows), members.offsets)
+
+    def parts(self, rows: np.ndarray, part_of: PartOf) -> np.ndarray:
+        """A subgraph belongs to the first of the parts that own most of its members."""
+        members = self.members.take(rows)
+        member_parts = part_of(members.values)
+        num_parts = int(member_parts.max(initial=0)) + 1
+        subgraphs = np.repeat(np.arange(len(rows)), np.diff(members.offsets))
+        pairs, counts = np.unique(subgraphs * num_parts + member_parts, return_counts=True)
+        subgraphs, parts = np.divmod(pairs[np.lexsort((-counts, pairs // num_parts))], num_parts)
+        is_best = np.diff(subgraphs, prepend=-1) > 0
+        owners = np.zeros(len(rows), np.int64)
+        owners[subgraphs[is_best]] = parts[is_best]
+        return owners
+
+    def renumbered(self, order: np.ndarray, new_of: np.ndarray) -> Examples:
+        return replace(self, members=Ragged(self.members.offsets, new_of[self.members.values]))
+
+    def check(self, nodes: NodeSet) -> None:
+        super().check(nodes)
+        if self.own_ids is not None:
+            self.own_ids.check("ids")
+        self.members.check("subgraphs")
+        if first_outside(self.members.values, 0, nodes.count) is not None:
+            raise InputError("A subgraph has a member that is not in the graph.")

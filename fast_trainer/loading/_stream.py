@@ -1,0 +1,108 @@
+from collections import deque
+from collections.abc import Generator, Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from fast_trainer.core._batch import Batch
+from fast_trainer.core._generators import mapped
+from fast_trainer.core._meter import Meter
+from fast_trainer.data._sets import only
+from fast_trainer.features._store import FeatureStore, Read
+from fast_trainer.loading._device import DevicePrefetcher, Parcel
+from fast_trainer.sampling._block import Block, with_aggregate
+from fast_trainer.sampling._sample import Rows, Sample, SampledHop, Sampler
+from fast_trainer.sampling._step import Step, Steps
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class BatchStream:
+    """Runs steps through a sampler and a store for each node set, and brings the batches to the device.
+
+    It is the one place that builds a `Batch`. Steps without hops need no sampler.
+    Its `meter` adds up the costs of those handed out.
+    """
+
+    def __init__(
+        self,
+        steps: Steps,
+        sampler: Sampler | None,
+        stores: Mapping[str, FeatureStore],
+        prefetcher: DevicePrefetcher,
+        *,
+        marks_seeds: bool = False,
+        edge_ids: bool = False,
+    ) -> None:
+        self.steps, self.sampler, self.stores, self.prefetcher, self.meter = steps, sampler, stores, prefetcher, Meter()
+        self._marks_seeds, self._edge_ids = marks_seeds, edge_ids
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
+        steps = self.steps.steps(epoch, first_step)
+        samples = (_seeds_alone(step) for step in steps) if self.sampler is None else self.sampler.samples(steps)
+        for node_set in self.stores:
+            samples = self._with_rows(samples, node_set, len(self) - first_step)
+        return mapped(self._batch, self.prefetcher.delivered(mapped(self._parcel, samples)))
+
+    def _with_rows(
+        self, samples: Generator[Sample, None, None], node_set: str, count: int
+    ) -> Generator[Sample, None, None]:
+        """A store may take many reads before it answers the first, so their samples wait in a queue."""
+        waiting: deque[Sample] = deque()
+
+        def read_of(sample: Sample) -> Read:
+            waiting.append(sample)
+            return Read.of(sample, node_set, self._marks_seeds)
+
+        def with_rows(rows: Rows) -> Sample:
+            waiting[0].rows[node_set] = rows
+            return waiting.popleft()
+
+        return mapped(with_rows, self.stores[node_set].rows(mapped(read_of, samples), count))
+
+    def _parcel(self, sample: Sample) -> Parcel:
+        step, layers = sample.step, []
+        self.meter.add(sample.meter)
+        if not sample.meter.traffic:
+            self.meter.traffic["local_rows"] += sum(len(sample.reads(node_set)) for node_set in sample.nodes)
+        for draws, hops in zip(step.hops, sample.hops, strict=True):
+            blocks = {}
+            for key, hop in hops.items():
+                assert self.sampler is not None
+                num_dst = len(hop.indptr) - 1
+                indices, num_src = (hop.indices, hop.num_sources) if isinstance(hop, SampledHop) else (None, num_dst)
+                extras = self.sampler.extras(key, draws[key], sample.nodes[key.source][:num_src], num_dst)
+                blocks[key] = Block(hop.indptr, indices, num_src, extras, self._edge_ids)
+            layers.append(blocks)
+        labels = {} if step.seeds.y is None else {"y": torch.from_numpy(step.seeds.y)}
+        streams = labels | {"seed_ptr": torch.from_numpy(step.seeds.seed_ptr)}
+        allocations = [*sample.allocations, *(pages for rows in sample.rows.values() for pages in rows.allocations)]
+        sizes = step.seeds.num_examples, len(step.examples)
+        return Parcel(sample.nodes, sample.rows, layers[::-1], streams, sizes, allocations)
+
+    def _batch(self, parcel: Parcel) -> Batch:
+        """Finishes a parcel that has reached the device."""
+        for key, block in parcel.layers[0].items() if parcel.layers and parcel.rows else ():
+            if (sums := parcel.rows[key.source].aggregate) is not None:
+                parcel.layers[0][key] = with_aggregate(block, sums)
+        x = {"x": _flat({name: _x_of(rows) for name, rows in parcel.rows.items()})} if parcel.rows else {}
+        sizes = dict(zip(("batch_size", "global_batch_size"), parcel.sizes, strict=True))
+        return Batch(n_id=_flat(parcel.nodes), **x, **parcel.streams, **sizes, blocks=list(map(_flat, parcel.layers)))
+
+
+def _seeds_alone(step: Step) -> Sample:
+    return Sample(step, {name: torch.from_numpy(nodes) for name, nodes in step.seeds.nodes.items()}, [], {}, Meter())
+
+
+def _x_of(rows: Rows) -> Tensor:
+    return (rows.x if rows.resident is None else rows.resident.merged(rows.x)).float()
+
+
+def _flat(by_set: dict[K, V]) -> V | dict[K, V]:
+    """With one set, a batch holds the value itself."""
+    return only(by_set) if len(by_set) == 1 else by_set

@@ -1,0 +1,51 @@
+"""The sampling options, and the defaults that `train`, `simulate` and `partition` share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from fast_trainer.core._options import boolean, check_options, fanout_list, option, whole
+
+if TYPE_CHECKING:
+    from fast_trainer.data._examples import Examples
+
+EPOCHS, HIDDEN = 30, 128
+FUSE = ("auto", "on", "off")
+FUSE_HELP = "sum the outermost hop where its rows are stored: auto (where that is exact), on or off"
+
+# A small graph would otherwise get too few updates to learn anything.
+_LEAST_STEPS, _LEAST_BATCH = 8, 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingConfig:
+    """The options that decide, with the seed, which batches there are. `train` and `simulate` inherit them."""
+
+    fanouts: Sequence[int] | None = option(
+        None,
+        "neighbours drawn at each hop, from the seeds outwards, one a layer; -1 takes all "
+        "(default: 15,10,5; subgraphs: 200)",
+        fanout_list,
+    )
+    batch_size: int | None = option(
+        None, "examples a step, over all ranks (default: 1024, less on small graphs; subgraphs: 32)", whole(1)
+    )
+    replace: bool = option(False, "draw training neighbours with replacement", boolean)
+    drop_last: bool = option(False, "leave out an epoch's last batch if it is short", boolean)
+    weighted: bool = option(False, "draw neighbours in proportion to the edge weights, also in evaluation", boolean)
+    labor: bool = option(False, "approximate: draw overlapping training neighbours (LABOR-0)", boolean)
+    replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+Config = TypeVar("Config", bound=SamplingConfig)
+
+
+def with_defaults(config: Config, examples: "Examples") -> Config:
+    """Fills in the `fanouts` and `batch_size` that suit these examples."""
+    (fanouts, batch_size, _), num_training = examples.defaults, len(examples.labelled("train"))
+    while batch_size > _LEAST_BATCH and num_training < _LEAST_STEPS * batch_size:
+        batch_size //= 2
+    return dataclasses.replace(config, fanouts=config.fanouts or fanouts, batch_size=config.batch_size or batch_size)

@@ -1,0 +1,92 @@
+from collections import deque
+from collections.abc import Generator, Iterable
+from itertools import islice
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fast_trainer import _native
+from fast_trainer.core._meter import Meter
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import EdgeType, only
+from fast_trainer.sampling._block import Extras, HostExtras
+from fast_trainer.sampling._first_hop import FirstHop
+from fast_trainer.sampling._sample import FusedHop, Rows, Sample, SampledHop
+from fast_trainer.sampling._step import Hop, Step
+
+BATCHES_IN_USE = 4
+"""Besides those being prepared: the consumer's batch, its last one, and two on their way to a device."""
+
+
+class HostTable(Protocol):
+    """Feature rows that all lie on this host, so that a sampler's thread can gather them right after sampling."""
+
+    table: _native.Table
+
+    def as_rows(self, x: np.ndarray, aggregate: np.ndarray | None) -> Rows:
+        """Gives gathered bytes their type and shape."""
+
+
+class HostSampler:
+    """Samples on C++ threads, up to `prefetch` steps ahead."""
+
+    def __init__(
+        self,
+        data: GraphData,
+        num_hops: int,
+        num_threads: int = 1,
+        prefetch: int = 2,
+        first_hop: FirstHop | None = None,
+        features: HostTable | None = None,
+    ) -> None:
+        self._data, self._num_threads, self._prefetch = data, num_threads, prefetch
+        self._features, self._is_fused = features, first_hop is not None
+        table, fused = features.table if features else None, first_hop.native() if first_hop else None
+        self._maker = _native.BatchMaker(
+            data.graph.native(), table, None, data.examples.marks_seeds, num_hops, prefetch + BATCHES_IN_USE, fused
+        )
+
+    def samples(self, steps: Iterable[Step]) -> Generator[Sample, None, None]:
+        """The threads live from the first batch until the generator ends or is closed."""
+        capacity = max(1, self._prefetch)
+        queue = _native.BatchQueue(self._maker, min(self._num_threads, capacity), capacity)
+        remaining = iter(steps)
+        submitted: deque[Step] = deque()
+
+        def fill(limit: int) -> None:
+            for step in islice(remaining, max(0, limit - len(submitted))):
+                hops = [only(hop).native() for hop in step.hops]
+                queue.submit(only(step.seeds.nodes), step.seeds.groups, step.examples, hops, step.recording)
+                submitted.append(step)
+
+        try:
+            while True:
+                fill(capacity)
+                if not submitted:
+                    return
+                ready = [self._sample(submitted.popleft(), queue.take())]
+                fill(self._prefetch)
+                yield ready.pop()
+        finally:
+            queue.close()
+
+    def extras(self, edge_type: EdgeType, draw: Hop, sources: Tensor, num_dst: int) -> Extras:
+        return HostExtras(self._data.edge_sets[edge_type], draw, sources.numpy(), num_dst)
+
+    def _sample(self, step: Step, made: _native.PreparedBatch) -> Sample:
+        (edge_type,), node_set = self._data.edge_sets, self._data.examples.node_set
+        hops: list[SampledHop | FusedHop] = [
+            SampledHop(torch.from_numpy(indptr), torch.from_numpy(indices), count)
+            for indptr, indices, count in made.hops()
+        ]
+        if self._is_fused:
+            weights = None if (raw := made.weights()) is None else torch.from_numpy(raw.view(np.float32))
+            hops[-1] = FusedHop(hops[-1].indptr, hops[-1][1], weights, step.hops[-1][edge_type])
+        rows = {}
+        if self._features is not None and (x := made.features()) is not None:
+            rows[node_set] = self._features.as_rows(x, made.aggregate())
+        nodes = {node_set: torch.from_numpy(made.nodes())}
+        meter = Meter(sample=made.sample_seconds, gather=made.gather_seconds)
+        return Sample(step, nodes, [{edge_type: hop} for hop in hops], rows, meter, made.allocations())

@@ -1,0 +1,44 @@
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fast_trainer import _native
+from fast_trainer.data._examples import Seeds
+from fast_trainer.data._sets import EdgeType
+
+
+class Hop(NamedTuple):
+    """How one hop draws from one edge set."""
+
+    fanout: int
+    replace: bool = False
+    key: int = 0
+    labor: bool = False
+    weighted: bool = False
+
+    def native(self) -> _native.Hop:
+        return _native.Hop(*self)
+
+
+class Step(NamedTuple):
+    """Everything that one rank needs to sample its share of one batch."""
+
+    seeds: Seeds
+    hops: list[dict[EdgeType, Hop]]
+    """The hop next to the seeds comes first."""
+    key: int
+    """The step's random key, which is the same on all ranks."""
+    examples: np.ndarray
+    ranks: np.ndarray
+    """The batch's examples on all ranks, and the rank that takes each."""
+    recording: _native.Recording | None = None
+    """Keeps the sample, if later epochs replay it."""
+
+
+class Steps(Protocol):
+    """The steps of every epoch. Its length is the number of steps in one."""
+
+    def __len__(self) -> int: ...
+
+    def steps(self, epoch: int, first_step: int = 0) -> Iterator[Step]: ...
