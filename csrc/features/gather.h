@@ -11,7 +11,7 @@
 
 namespace ft {
 
-// Requires a table of 16-bit values.
+// Converts one row of the table to float32. Requires a table of 16-bit values.
 void widen_one(const Table& table, const std::byte* row, float* out);
 
 // Writes row rows[i] of the table at out + i * out_stride.
@@ -20,8 +20,8 @@ void widen_one(const Table& table, const std::byte* row, float* out);
 void gather(const Table& table, std::span<const int64_t> rows, std::byte* out, int64_t out_stride,
             const StopFlag& stop);
 
-// The same into a pooled buffer. With `num_marked`, each row ends in one more
-// float32: 1 for the first so many rows, else 0.
+// Gathers the rows into a pooled buffer. If `num_marked` is given, each row ends in one
+// more float32, which is 1 in the first `num_marked` rows and 0 in the others.
 Buffer gather(const Table& table, std::span<const int64_t> rows, std::optional<int64_t> num_marked, BufferPool& pool,
               const StopFlag& stop);
 

@@ -6,14 +6,15 @@
 
 namespace ft {
 
-// Belady's rule over the batches announced so far. After each batch it keeps, of
-// the rows that it held or fetched, those that are needed soonest, and among
-// equals those that come first in a fixed ranking.
+// A cache that knows the coming batches and follows Belady's rule. After each batch it
+// keeps, of the rows that it held or fetched, those that are needed soonest. Ties go to
+// the rows that come first in a fixed ranking.
 class LookaheadCache : public RowCache {
  public:
-  // Starts with the first `capacity` nodes of `ranking`, and never keeps a node that it lacks.
+  // Starts with the first `capacity` nodes of `ranking`, and never keeps an unranked node.
   LookaheadCache(std::span<const int64_t> owners, int64_t rank, std::span<const int64_t> ranking, int64_t capacity);
 
+  // Adds a batch to the end of the window of coming batches.
   void announce(std::span<const int64_t> nodes);
   // Requires the nodes of the oldest announced batch.
   FetchPlan plan(const Reads& reads) override;
@@ -23,14 +24,17 @@ class LookaheadCache : public RowCache {
  private:
   static constexpr uint32_t kNever = 0, kUnranked = UINT32_MAX;
 
+  // A node's rank, and its last use among the announced batches.
   struct NodeState {
     uint32_t place = kUnranked;  // in the ranking
     uint32_t last_step = kNever;
     uint32_t last_use = 0;  // in that step's `uses`
   };
+  // One batch's use of a ranked node, and the step that needs the node next.
   struct Use {
     uint32_t place, next_step;
   };
+  // A batch that is announced but not yet planned.
   struct Coming {
     size_t num_nodes;
     std::vector<Use> uses;

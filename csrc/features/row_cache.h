@@ -11,13 +11,15 @@
 
 namespace ft {
 
+// The nodes whose feature rows one batch needs.
 struct Reads {
   std::span<const int64_t> nodes;  // may repeat
   // Only for a fused first hop, whose nodes are its destinations and then each edge's source.
   std::span<const int64_t> indptr = {};
-  double sum_cost = 1;  // a partial sum's bytes over a row's
+  double sum_cost = 1;  // the size of a partial sum divided by the size of a row
 };
 
+// Says where each of a batch's rows is found, and what to ask the other ranks for.
 struct FetchPlan {
   // int64, one for each node: its row in the table [own rows | cache slots | requested rows],
   // or -1 where a partial sum holds it.
@@ -31,7 +33,7 @@ struct FetchPlan {
   int64_t num_local = 0, num_cached = 0;
 };
 
-// A cache that never changes. Not thread-safe.
+// Plans fetches around a cache of remote rows whose contents never change. Not thread-safe.
 class RowCache {
  public:
   // Rank r owns the nodes from owners[r] to owners[r + 1]. Slot i holds held[i].
@@ -42,12 +44,13 @@ class RowCache {
 
  protected:
   static constexpr int32_t kAbsent = -1;
-  // While a batch is planned, this stands in the slot of its request number `index`. Its own inverse.
+  // While a batch is planned, slot_of_ holds requested(i) for the node of request i.
+  // Applying the function again gives i back.
   static int32_t requested(int64_t index) { return static_cast<int32_t>(-2 - index); }
 
   bool is_own(int64_t node) const { return static_cast<uint64_t>(node - first_own_) < static_cast<uint64_t>(num_own_); }
   void check_nodes(std::span<const int64_t> nodes) const;
-  // Leaves the requests marked in slot_of_.
+  // Makes the plan, and leaves its requests marked in slot_of_ for the caller to clear.
   FetchPlan locate(const Reads& reads);
 
   std::vector<int64_t> owners_;

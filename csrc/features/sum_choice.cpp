@@ -37,8 +37,8 @@ int64_t SumChoice::unsum(Pair& pair) {
   return needed;
 }
 
-// Starts with the pairs whose fair shares of their rows exceed a sum. A tie goes to the
-// rows, which can be cached.
+// Each row's cost is shared equally among the edges that need it. A pair starts as a sum if its
+// shares cost more than a sum does. A tie goes to the rows, because they can be cached.
 void SumChoice::choose(double sum_cost) {
   for (Pair& pair : pairs_) {
     float shares = 0;

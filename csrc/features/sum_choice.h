@@ -9,12 +9,14 @@
 
 namespace ft {
 
+// Chooses, for one batch, which rows are fetched and which are summed by their owners.
 class SumChoice {
  public:
+  // The missed sources of one destination that belong to one owner.
   struct Pair {
     int64_t destination;
     int32_t owner;
-    uint32_t begin, end;  // in its list of requests
+    uint32_t begin, end;  // its entries in requests_
     bool summed;
   };
 
@@ -23,7 +25,7 @@ class SumChoice {
   void pin(uint32_t request) { needs_[request] += kPinned; }
   // Requires that a pair's edges are added one after the other.
   void add_edge(int64_t destination, int32_t owner, uint32_t request);
-  // `sum_cost` is a sum's bytes over a row's.
+  // `sum_cost` is the size of a sum divided by the size of a row.
   void choose(double sum_cost);
 
   std::span<const Pair> pairs() const { return pairs_; }
@@ -35,7 +37,7 @@ class SumChoice {
   std::span<const uint32_t> requests_of(const Pair& pair) const {
     return std::span(requests_).subspan(pair.begin, pair.end - pair.begin);
   }
-  // Both return how many rows that frees or brings back.
+  // These switch a pair to a sum or back, and return by how many the rows to fetch fall or rise.
   int64_t sum(Pair& pair);
   int64_t unsum(Pair& pair);
 

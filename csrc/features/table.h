@@ -9,10 +9,11 @@
 
 namespace ft {
 
-// Runs of rows, borrowed from the caller and numbered one after the other.
+// A table of equally long rows. It is made of runs of rows, which are borrowed from
+// the caller and numbered one after the other.
 class Table {
  public:
-  // Any widening but kNone gives float32.
+  // Unless `widening` is kNone, the rows hold 16-bit values and are gathered as float32.
   explicit Table(int64_t row_bytes, Widening widening = Widening::kNone) : row_bytes(row_bytes), widening(widening) {}
 
   Table& append(const void* data, int64_t count) {

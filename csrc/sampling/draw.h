@@ -1,5 +1,5 @@
-// Which of one node's edges a hop takes. Free of allocation and exceptions, so
-// that device code can share it.
+// Chooses which of one node's edges a hop takes. Nothing here allocates or throws,
+// so that device code can share it.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,7 @@
 
 namespace ft {
 
+// The settings of one hop, and the key that decides its random draws.
 struct Hop {
   int64_t fanout;  // negative: all neighbours
   bool replace;
@@ -21,8 +22,8 @@ FT_HOST_DEVICE inline int64_t draw_count(const Hop& hop, int64_t degree) {
   return hop.replace || hop.fanout < degree ? hop.fanout : degree;
 }
 
-// Floyd's algorithm asks whether an offset is taken. These answer it for degrees
-// up to 64 and for few draws; the answers, and so the draws, are the same.
+// Floyd's algorithm needs the set of offsets that it has taken. MaskTaken holds that set for degrees
+// up to 64, and ScanTaken for up to 64 draws. The choice of set does not change the draws.
 struct MaskTaken {
   uint64_t mask = 0;
   FT_HOST_DEVICE void add(int64_t offset) { mask |= uint64_t{1} << (offset & 63); }

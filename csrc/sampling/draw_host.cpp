@@ -5,7 +5,7 @@
 namespace ft {
 namespace {
 
-// Strictly between 0 and 1.
+// Turns a random word into a number strictly between 0 and 1.
 double fraction_of(uint64_t word) { return (static_cast<double>(word >> 12) + 0.5) * 0x1p-52; }
 
 }  // namespace
@@ -30,8 +30,8 @@ int64_t draw_weighted(const Hop& hop, int64_t node, std::span<const float> weigh
   } else if (count == degree || count == 0) {
     for (int64_t i = 0; i < count; ++i) offsets[i] = i;
   } else {
-    // The first of several exponential clocks to ring (Efraimidis and Spirakis, 2006).
-    // Positive doubles order as their bits do.
+    // Each edge gets an exponential waiting time whose rate is its weight, and the shortest are
+    // taken (Efraimidis and Spirakis, 2006). Positive doubles sort in the same order as their bits.
     const auto rings_at = [&](int64_t i) {
       return std::bit_cast<uint64_t>(-std::log(fraction_of(derive(key, i))) / weights[positive[i]]);
     };

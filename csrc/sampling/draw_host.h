@@ -10,7 +10,7 @@
 
 namespace ft {
 
-// ScanTaken's answers in constant time, for many draws.
+// The set of taken offsets as a hash table, for more draws than ScanTaken holds.
 class HashTaken {
  public:
   explicit HashTaken(int64_t count) : slots_(std::bit_ceil(static_cast<uint64_t>(2 * count)), kEmpty) {}
@@ -35,7 +35,7 @@ void draw_uniform(const Hop& hop, int64_t node, int64_t degree, Emit emit) {
   draw_edges(hop, node, degree, [](int64_t count) { return HashTaken(count); }, emit);
 }
 
-// keep_lowest's result, also for counts where its insertions would be slow.
+// Gives the same offsets as keep_lowest, but sorts where the count is too large for its insertions.
 template <class Priority>
 void draw_lowest(int64_t degree, int64_t count, Priority priority, int64_t* offsets) {
   if (count <= ScanTaken::kCapacity) {
