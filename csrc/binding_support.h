@@ -10,7 +10,8 @@
 
 #include "common/memory.h"
 #include "features/first_hop.h"
-#include "sampling/graph.h"
+#include "loading/batch_queue.h"
+#include "sampling/edge_set.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -55,15 +56,15 @@ struct HeldGraph {
     if (!wide && indices.dtype() != nb::dtype<int32_t>()) reject("indices must be int32 or int64.");
     if (indptr.size() == 0) reject("indptr must have one entry more than there are nodes.");
     check_aligned(indices);
-    view = {span_of(indptr).data(), indices.data(), wide, static_cast<int64_t>(indptr.size()) - 1,
-            static_cast<int64_t>(indices.size())};
+    const int64_t num_nodes = indptr.size() - 1;
+    view = {span_of(indptr).data(), indices.data(), wide, num_nodes, num_nodes, static_cast<int64_t>(indices.size())};
     if (weights && span_of(*weights).size() != indices.size()) reject("There must be a weight for each edge.");
     if (weights) view.weights = weights->data();
   }
   Ids indptr;
   AnyVector indices;
   std::optional<Vector<const float>> weights;
-  Graph view;
+  EdgeSet view;
 };
 
 struct HeldTable {
@@ -89,12 +90,17 @@ struct HeldFirstHop {
       if (array && std::ssize(span_of(*array)) != length) reject("A first hop's weights do not fit the graph.");
       return array ? array->data() : nullptr;
     };
-    view = {{checked(edge_weights, graph.view.num_edges), checked(source_scale, graph.view.num_nodes)}, mean, stored};
+    view = {{checked(edge_weights, graph.view.num_edges), checked(source_scale, graph.view.num_sources)}, mean, stored};
   }
   HeldGraph graph;
   Floats edge_weights, source_scale;
   FirstHop view;
-  SamplePools scratch{1, 1};
+  HopPools scratch{1};
+};
+
+// A job whose captures keep Python's arrays alive. Only Python destroys it, because that needs the GIL.
+struct HeldJob {
+  Job run;
 };
 
 void bind_device(nb::module_& m);

@@ -1,11 +1,11 @@
 // Converts arguments, keeps borrowed arrays alive and releases the GIL.
 // fast_trainer/_native.pyi describes the result.
+#include <nanobind/stl/variant.h>
 #include <unistd.h>
 
 #include "binding_support.h"
 #include "common/cpu.h"
 #include "ids/text_table.h"
-#include "loading/batch_queue.h"
 #include "sampling/spread.h"
 
 namespace ft {
@@ -22,16 +22,14 @@ std::optional<decltype(Held::view)> view_of(const std::optional<Held>& held) {
 }
 
 struct HeldMaker {
-  HeldMaker(HeldGraph held_graph, std::optional<HeldTable> held_features, std::optional<HeldTable> held_labels,
-            bool mark_seeds, size_t num_hops, size_t max_idle_buffers, std::optional<HeldFirstHop> held_hop)
+  HeldMaker(HeldGraph held_graph, std::optional<HeldTable> held_features, bool mark_seeds, size_t num_hops,
+            size_t max_idle_buffers, std::optional<HeldFirstHop> held_hop)
       : graph(held_graph),
         features(held_features),
-        labels(held_labels),
         first_hop(held_hop),
-        maker(graph.view, {view_of(features), view_of(labels), mark_seeds, view_of(first_hop)}, num_hops,
-              max_idle_buffers) {}
+        maker(graph.view, {view_of(features), mark_seeds, view_of(first_hop)}, num_hops, max_idle_buffers) {}
   HeldGraph graph;
-  std::optional<HeldTable> features, labels;
+  std::optional<HeldTable> features;
   std::optional<HeldFirstHop> first_hop;
   BatchMaker maker;
 };
@@ -40,30 +38,39 @@ struct HeldMaker {
 // wait for them nor join them.
 class HeldQueue {
  public:
-  HeldQueue(std::shared_ptr<HeldMaker> maker, size_t num_threads, size_t capacity)
-      : maker_(std::move(maker)), queue_(std::make_unique<BatchQueue>(maker_->maker, num_threads, capacity)) {}
+  HeldQueue(size_t num_threads, size_t capacity) : queue_(std::make_unique<BatchQueue>(num_threads, capacity)) {}
   HeldQueue(const HeldQueue&) = delete;
   ~HeldQueue() {
     if (forked()) static_cast<void>(queue_.release());
   }
 
-  void submit(Job job) { own_queue().submit(std::move(job)); }
+  // The threads get only a reference to the job, so they never drop a Python object.
+  void submit(std::shared_ptr<HeldJob> job) {
+    own_queue().submit(std::cref(job->run));
+    jobs_.push_back(std::move(job));
+  }
 
-  PreparedBatch take() {
+  JobResult take() {
     BatchQueue& queue = own_queue();
     while (true) {
+      std::optional<JobResult> result;
       {
         nb::gil_scoped_release unlocked;
-        if (auto batch = queue.take(std::chrono::milliseconds(50))) return std::move(*batch);
+        result = queue.take(std::chrono::milliseconds(50));
       }
+      while (jobs_.size() > queue.size()) jobs_.pop_front();
+      if (result) return std::move(*result);
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
     }
   }
 
   void close() {
     if (forked()) return;
-    nb::gil_scoped_release unlocked;
-    queue_->close();
+    {
+      nb::gil_scoped_release unlocked;
+      queue_->close();
+    }
+    jobs_.clear();
   }
 
  private:
@@ -74,11 +81,11 @@ class HeldQueue {
   }
 
   const pid_t owner_ = getpid();
-  std::shared_ptr<HeldMaker> maker_;
+  std::deque<std::shared_ptr<HeldJob>> jobs_;  // declared first, so that they outlive the threads
   std::unique_ptr<BatchQueue> queue_;
 };
 
-// Python holds this and the threads hold the inner pointer, which they can drop without the GIL.
+// Python's handle on a recording, which it shares with the jobs that use it.
 struct HeldRecording {
   std::shared_ptr<Recording> recording = std::make_shared<Recording>();
 };
@@ -90,7 +97,6 @@ std::vector<std::shared_ptr<Allocation>> pinnable_allocations(const PreparedBatc
   };
   add(batch.features);
   add(batch.aggregate);
-  add(batch.labels);
   add(batch.sample.nodes);
   for (const SampledHop& hop : batch.sample.hops) {
     add(hop.indptr);
@@ -168,7 +174,6 @@ void bind_batches(nb::module_& m) {
            [](const PreparedBatch& batch) {
              return bytes_or_none(batch.sample.hops.at(batch.sample.hops.size() - 1).weights);
            })
-      .def("labels", [](const PreparedBatch& batch) { return bytes_or_none(batch.labels); })
       .def("allocations", &pinnable_allocations)
       .def_ro("sample_seconds", &PreparedBatch::sample_seconds)
       .def_ro("gather_seconds", &PreparedBatch::gather_seconds);
@@ -177,23 +182,24 @@ void bind_batches(nb::module_& m) {
 void bind_loading(nb::module_& m) {
   nb::class_<HeldRecording>(m, "Recording").def(nb::init<>());
 
+  nb::class_<HeldJob>(m, "Job").def("run", [](const HeldJob& job) { return job.run(StopFlag()); }, Unlocked());
+
   nb::class_<HeldMaker>(m, "BatchMaker")
-      .def(nb::init<HeldGraph, std::optional<HeldTable>, std::optional<HeldTable>, bool, size_t, size_t,
-                    std::optional<HeldFirstHop>>(),
-           "graph"_a, "features"_a.none(), "labels"_a.none(), "mark_seeds"_a, "num_hops"_a, "max_idle_buffers"_a,
-           "first_hop"_a.none());
+      .def(nb::init<HeldGraph, std::optional<HeldTable>, bool, size_t, size_t, std::optional<HeldFirstHop>>(),
+           "graph"_a, "features"_a.none(), "mark_seeds"_a, "num_hops"_a, "max_idle_buffers"_a, "first_hop"_a.none())
+      .def(
+          "job",
+          [](HeldMaker& held, Ids seeds, std::optional<Ids> groups, std::vector<Hop> hops, HeldRecording* recording) {
+            BatchRequest request{copy_of(seeds), groups ? copy_of(*groups) : std::vector<int64_t>(), std::move(hops),
+                                 recording ? recording->recording : nullptr};
+            return HeldJob{
+                [&held, request = std::move(request)](const StopFlag& stop) { return held.maker.make(request, stop); }};
+          },
+          "seeds"_a.noconvert(), "groups"_a.noconvert().none(), "hops"_a, "recording"_a.none(), nb::keep_alive<0, 1>());
 
   nb::class_<HeldQueue>(m, "BatchQueue")
-      .def(nb::init<std::shared_ptr<HeldMaker>, size_t, size_t>(), "maker"_a, "num_threads"_a, "capacity"_a)
-      .def(
-          "submit",
-          [](HeldQueue& queue, Ids seeds, std::optional<Ids> groups, Ids examples, std::vector<Hop> hops,
-             HeldRecording* held) {
-            queue.submit({copy_of(seeds), groups ? copy_of(*groups) : std::vector<int64_t>(), copy_of(examples),
-                          std::move(hops), held ? held->recording : nullptr});
-          },
-          "seeds"_a.noconvert(), "groups"_a.noconvert().none(), "examples"_a.noconvert(), "hops"_a,
-          "recording"_a.none())
+      .def(nb::init<size_t, size_t>(), "num_threads"_a, "capacity"_a)
+      .def("submit", &HeldQueue::submit, "job"_a)
       .def("take", &HeldQueue::take)
       .def("close", &HeldQueue::close);
 }

@@ -58,12 +58,12 @@ Buffer FirstHop::reduce(Table table, std::span<const int64_t> indptr, std::span<
   return result;
 }
 
-Buffer FirstHop::partial_sums(const Graph& graph, const Table& own, int64_t first_own,
-                              std::span<const int64_t> destinations, const Hop& hop, SamplePools& scratch,
+Buffer FirstHop::partial_sums(const EdgeSet& edges, const Table& own, int64_t first_own,
+                              std::span<const int64_t> destinations, const Hop& hop, HopPools& scratch,
                               BufferPool& pool) const {
-  for (const int64_t node : destinations) graph.check_node(node);
+  for (const int64_t node : destinations) edges.check_target(node);
   const StopFlag never;
-  const SampledHop drawn = draw_reads(graph, destinations, hop, weighting, scratch, 0, never);
+  const SampledHop drawn = draw_fused_hop(edges, destinations, hop, weighting, scratch, never);
   const auto rows = drawn.indices.span<int64_t>().subspan(destinations.size());
   for (int64_t& row : rows) row = row >= first_own && row - first_own < own.num_rows() ? row - first_own : kNoRow;
   return FirstHop{weighting, false, stored}.reduce(own, drawn.indptr.span<int64_t>(), rows, drawn.weight_span(), pool,

@@ -3,26 +3,27 @@
 #pragma once
 
 #include "features/gather.h"
-#include "sampling/sampler.h"
+#include "sampling/blocks.h"
 
 namespace ft {
 
-// In place of a row that an owner's partial sum already holds.
+// Stands for a row that is skipped, because its owner has put it into a partial sum.
 constexpr int64_t kNoRow = -1;
 
+// Computes the first layer's sum or mean over each destination's drawn sources.
 struct FirstHop {
   Weighting weighting;
   bool mean = false;
   Widening stored = Widening::kNone;
 
-  // A float32 row for each destination. rows[e] is edge e's row of the table; `weights` may be empty.
+  // Returns a float32 row for each destination. rows[e] is edge e's row of the table; `weights` may be empty.
   Buffer reduce(Table table, std::span<const int64_t> indptr, std::span<const int64_t> rows,
                 std::span<const float> weights, BufferPool& pool, const StopFlag& stop) const;
 
-  // An owner's answer: it repeats the draws of `destinations`, and sums over those
-  // sources that are in its table, which starts at node `first_own`.
-  Buffer partial_sums(const Graph& graph, const Table& own, int64_t first_own, std::span<const int64_t> destinations,
-                      const Hop& hop, SamplePools& scratch, BufferPool& pool) const;
+  // Answers another rank's request. It repeats the draws of `destinations`, and sums over
+  // the sources that are in this rank's table `own`, which starts at node `first_own`.
+  Buffer partial_sums(const EdgeSet& edges, const Table& own, int64_t first_own, std::span<const int64_t> destinations,
+                      const Hop& hop, HopPools& scratch, BufferPool& pool) const;
 
   // Adds row i of `sums` to row positions[i] of a result of `reduce`.
   void add_partial_sums(std::span<float> reduced, std::span<const int64_t> indptr, std::span<const int64_t> positions,

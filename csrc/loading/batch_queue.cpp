@@ -6,7 +6,7 @@
 
 namespace ft {
 
-BatchQueue::BatchQueue(BatchMaker& maker, size_t num_threads, size_t capacity) : maker_(maker), capacity_(capacity) {
+BatchQueue::BatchQueue(size_t num_threads, size_t capacity) : capacity_(capacity) {
   if (num_threads == 0) reject("A batch queue needs at least one thread.");
   try {
     while (threads_.size() < num_threads) threads_.emplace_back(&BatchQueue::work, this);
@@ -21,7 +21,7 @@ BatchQueue::~BatchQueue() { close(); }
 void BatchQueue::submit(Job job) {
   if (stop_.raised()) throw std::logic_error("The batch queue is closed.");
   if (results_.size() >= capacity_) throw std::logic_error("The batch queue is full.");
-  std::packaged_task<PreparedBatch()> task([this, job = std::move(job)] { return maker_.make(job, stop_); });
+  std::packaged_task<JobResult()> task([this, job = std::move(job)] { return job(stop_); });
   results_.push_back(task.get_future());
   {
     std::lock_guard lock(mutex_);
@@ -30,7 +30,7 @@ void BatchQueue::submit(Job job) {
   has_work_.notify_one();
 }
 
-std::optional<PreparedBatch> BatchQueue::take(std::chrono::milliseconds patience) {
+std::optional<JobResult> BatchQueue::take(std::chrono::milliseconds patience) {
   if (results_.empty()) throw std::logic_error("The batch queue has no job.");
   if (results_.front().wait_for(patience) != std::future_status::ready) return std::nullopt;
   auto result = std::move(results_.front());

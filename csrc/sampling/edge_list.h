@@ -1,45 +1,39 @@
-// A user's edge list, sorted by target for sampling.
+// Turns a user's list of edges into an EdgeSet.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "common/memory.h"
+#include "sampling/edge_set.h"
 
 namespace ft {
 
+// A list of edges in any order. An edge's id is its index in these arrays.
 struct EdgeColumns {
   std::span<const int64_t> sources, targets;
-  std::span<const int64_t> times;  // each edge's, or empty
-  std::span<const float> weights;  // each edge's, or empty
+  std::span<const int64_t> times;  // one for each edge, or empty
+  std::span<const float> weights;  // one for each edge, or empty
 };
 
-// A node's edges keep their order, or with times, come earliest first.
+// Owns a copy of the edges, sorted by target. A target's edges keep their order,
+// or come earliest first if they have times.
 class EdgeList {
  public:
-  // Side by side, so that one cache miss brings both.
-  template <class Id>
-  struct Entry {
-    Id source, edge;
-  };
+  // Ids are stored in 32 bits where they fit, unless a test sets `force_wide`.
+  EdgeList(const EdgeColumns& columns, int64_t num_sources, int64_t num_targets, bool force_wide = false);
 
-  EdgeList(const EdgeColumns& columns, int64_t num_nodes, bool force_wide = false);
-
-  // Calls visit(a pointer to the entries), whose ids are as narrow as the graph allows.
-  template <class Visit>
-  auto with_entries(Visit visit) const {
-    if (wide_) return visit(static_cast<Entry<int64_t>*>(entries_.data()));
-    return visit(static_cast<Entry<uint32_t>*>(entries_.data()));
-  }
-  const int64_t* indptr() const { return static_cast<const int64_t*>(indptr_.data()); }
-
-  const int64_t num_nodes;
-  std::vector<int64_t> times;  // these two follow the entries
-  std::vector<float> weights;
+  // The view is numbered, and is valid while this list lives.
+  const EdgeSet& view() const { return view_; }
 
  private:
-  bool wide_;
-  Allocation indptr_, entries_;
+  template <class Id>
+  void sort(const EdgeColumns& columns);
+
+  EdgeSet view_;
+  Allocation indptr_, stored_;
+  std::vector<int64_t> times_;
+  std::vector<float> weights_;
 };
 
 }  // namespace ft

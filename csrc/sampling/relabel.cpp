@@ -27,7 +27,7 @@ void for_each_bit(uint64_t bits, int64_t word, Visit visit) {
   for (; bits; bits &= bits - 1) visit(word * 64 + std::countr_zero(bits));
 }
 
-// Last to first, so that the first position of a repeated seed is the one that stays.
+// Calls visit(node, position) from last to first, so that a repeated seed ends up with its first position.
 template <class Visit>
 void for_each_known(const int64_t* nodes, std::span<const Range> known, Visit visit) {
   for (size_t r = known.size(); r-- > 0;) {
@@ -40,6 +40,7 @@ constexpr int64_t kEdgesPerBlock = 512;
 constexpr int kNodesAtOnce = 6;
 constexpr size_t kRanksAhead = 24;
 
+// Replaces each source by its position in the batch.
 // Three short loops without branches keep more cache misses in flight than one long one.
 void place(std::span<int64_t> sources, const RankedSet marked, const RankedSet known_ranks,
            const uint32_t* known_positions, int64_t first_new) {
@@ -100,7 +101,7 @@ void Relabeler::mark(std::span<const int64_t> nodes) {
   }
 }
 
-// Also fills marks_before_ and used_groups_.
+// Returns the number of marks, and fills marks_before_ and used_groups_.
 inline int64_t Relabeler::count_marks() {
   const Marks marks = marks_;
   uint32_t* const before = marks_before_;
@@ -117,6 +118,7 @@ inline int64_t Relabeler::count_marks() {
   return total;
 }
 
+// Writes the `count` marked nodes to `out` in ascending order, and clears the marks.
 inline void Relabeler::drain_marks(int64_t* out, int64_t count) {
   const int64_t* const end = out + count;
   const Marks marks = marks_;
@@ -140,7 +142,7 @@ inline void Relabeler::drain_marks(int64_t* out, int64_t count) {
 
 // A source's rank among the marked nodes, less the known ones below it, is its
 // place among the new nodes. Only known nodes need a table.
-void Relabeler::relabel(NodeList& list, std::span<const Range> known, const int64_t* indptr, int64_t* sources) {
+void Relabeler::relabel(NodeList& list, std::span<const Range> known, std::span<const std::span<int64_t>> sources) {
   dispatch([&] {
     const Marks marks = marks_;
     const int64_t* const nodes = list.span().data();
@@ -171,10 +173,10 @@ void Relabeler::relabel(NodeList& list, std::span<const Range> known, const int6
       known_positions[known_ranks.rank(marked.rank(node))] = static_cast<uint32_t>(position);
     });
 
-    for (const Range range : known) {
-      for (int64_t begin = indptr[range.begin], end = indptr[range.end]; begin < end; begin += kEdgesPerBlock) {
-        place({sources + begin, sources + std::min(end, begin + kEdgesPerBlock)}, marked, known_ranks, known_positions,
-              first_new);
+    for (const std::span<int64_t> run : sources) {
+      for (size_t begin = 0; begin < run.size(); begin += kEdgesPerBlock) {
+        place(run.subspan(begin, std::min<size_t>(kEdgesPerBlock, run.size() - begin)), marked, known_ranks,
+              known_positions, first_new);
       }
     }
 

@@ -9,6 +9,7 @@
 
 namespace ft {
 
+// A run of positions in a batch's list of nodes.
 struct Range {
   int64_t begin;
   int64_t end;
@@ -32,11 +33,13 @@ class NodeList {
   Buffer buffer_;
 };
 
+// A set of nodes as a bitmap. It points into a Relabeler, and is cheap to copy into a loop.
 struct Marks {
   uint64_t* bits;
   uint64_t* used_words;  // a bit for each word of `bits` that may hold marks
 
-  // Both require 0 <= node < num_nodes.
+  // These require 0 <= node < num_nodes.
+  bool contains(int64_t node) const { return (bits[node >> 6] >> (node & 63)) & 1; }
   void add_to_used_word(int64_t node) const { bits[node >> 6] |= uint64_t{1} << (node & 63); }
   void add(int64_t node) const {
     add_to_used_word(node);
@@ -44,6 +47,8 @@ struct Marks {
   }
 };
 
+// Gives the nodes of one node set their positions in a batch: first mark them, then call relabel.
+//
 // Positions come from counting bits in a bitmap over all nodes. At 1.5 bits a node
 // it stays in cache where a table of positions would not, and it yields new
 // nodes in ascending order, which makes the reads that follow cheaper.
@@ -56,15 +61,15 @@ class Relabeler {
 
   void mark(std::span<const int64_t> nodes);
 
-  // Where the coming marks will reach most words anyway, counts every word as used
-  // and returns true.
+  // If `num_marks` marks would reach most words anyway, this counts every word as used
+  // and returns true. The caller may then mark with the cheaper add_to_used_word.
   bool expect_dense(int64_t num_marks);
 
-  // `known` are the ascending ranges of `nodes` that are destinations; the edges of
-  // destination i are sources[indptr[i], indptr[i + 1]), and all are marked.
+  // `known` are the ascending ranges of `nodes` that a source may turn out to be.
+  // `sources` are runs of node ids, all of which are marked.
   // Appends the sources that are not known to `nodes`, in ascending order, and
   // replaces each source by its first position there. Clears the marks.
-  void relabel(NodeList& nodes, std::span<const Range> known, const int64_t* indptr, int64_t* sources);
+  void relabel(NodeList& nodes, std::span<const Range> known, std::span<const std::span<int64_t>> sources);
 
  private:
   int64_t count_marks();
@@ -73,7 +78,7 @@ class Relabeler {
   int64_t num_summary_words_;
   Allocation memory_;
   Marks marks_;
-  uint32_t* marks_before_;  // for each used word
+  uint32_t* marks_before_;  // for each used word, the number of marks in the words before it
   std::vector<int64_t> used_groups_;
   Scratch<uint64_t> known_bits_;
   Scratch<uint32_t> known_before_;

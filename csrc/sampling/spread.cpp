@@ -7,27 +7,28 @@ namespace {
 
 constexpr int64_t kEdgesAhead = 32;
 
-template <class Id>
-void spread_with(const Graph graph, const float* values, float* totals) {
-  const Id* const sources = static_cast<const Id*>(graph.indices);
-  for (int64_t node = 0; node < graph.num_nodes; ++node) {
+template <class Edge>
+void spread_with(const EdgeSet edges, const Edge* stored, const float* values, float* totals) {
+  for (int64_t node = 0; node < edges.num_targets; ++node) {
     const float value = values[node];
     if (value == 0) continue;
-    const EdgeRange edges = graph.edges_of(node);
-    for (int64_t edge = edges.begin; edge < edges.begin + edges.degree; ++edge) {
-      if (edge + kEdgesAhead < graph.num_edges && graph.has_node(sources[edge + kEdgesAhead])) {
-        prefetch(totals + sources[edge + kEdgesAhead]);
+    const EdgeRange range = edges.edges_of(node);
+    for (int64_t edge = range.begin; edge < range.begin + range.degree; ++edge) {
+      if (edge + kEdgesAhead < edges.num_edges && edges.has_source(stored[edge + kEdgesAhead].source)) {
+        prefetch(totals + stored[edge + kEdgesAhead].source);
       }
-      totals[graph.source_of<Id>(edge)] += value;
+      totals[edges.source_of(stored, edge)] += value;
     }
   }
 }
 
 }  // namespace
 
-void spread(const Graph& graph, std::span<const float> values, std::span<float> totals) {
-  if (std::ssize(values) != graph.num_nodes || totals.size() != values.size()) reject("Each node needs one value.");
-  (graph.wide_indices ? spread_with<int64_t> : spread_with<int32_t>)(graph, values.data(), totals.data());
+void spread(const EdgeSet& edges, std::span<const float> values, std::span<float> totals) {
+  if (std::ssize(values) != edges.num_targets || std::ssize(totals) != edges.num_sources) {
+    reject("Each node needs one value.");
+  }
+  edges.with_stored([&](const auto* stored) { spread_with(edges, stored, values.data(), totals.data()); });
 }
 
 }  // namespace ft

@@ -2,11 +2,11 @@
 
 #include <span>
 
-#include "sampling/graph.h"
+#include "sampling/edge_set.h"
 
 namespace ft {
 
-// Adds values[v] to totals[u] once for each edge by which v can draw u.
-void spread(const Graph& graph, std::span<const float> values, std::span<float> totals);
+// Adds values[v] to totals[u] once for each edge from source u to target v.
+void spread(const EdgeSet& edges, std::span<const float> values, std::span<float> totals);
 
 }  // namespace ft

@@ -1,55 +1,40 @@
 // Sampling as PyG does it: each node is expanded once, and all hops share one list of edges.
 #pragma once
 
-#include <mutex>
-#include <optional>
-
-#include "sampling/draw.h"
-#include "sampling/edge_list.h"
-#include "sampling/relabel.h"
+#include "sampling/sampler.h"
 
 namespace ft {
 
+// The options of PyG's NeighborLoader that shape a subgraph.
 struct SubgraphOptions {
   std::vector<int64_t> fanouts;
+  bool induced = false;  // all edges between the nodes replace the drawn ones; never with `disjoint`
   bool replace = false;
   bool disjoint = false;  // each seed gets nodes of its own; edges with times require it
-  bool induced = false;   // all edges between the nodes, in place of those drawn; never with `disjoint`
-  bool latest = false;    // draw from the latest edges before the seed's time
+  bool latest = false;    // draw from the latest edges up to the seed's time
 };
 
+// A batch's nodes and edges, in the form of PyG's SamplerOutput. All buffers hold int64.
 struct Subgraph {
-  Buffer nodes, edge_index, edge_ids;  // int64; edge_index is [2, edges]
-  std::vector<int64_t> seed_of;        // for each node, if disjoint
-  std::vector<int64_t> node_counts, edge_counts;
+  Buffer nodes, edge_ids;
+  Buffer edge_index;                 // [2, edges]: positions in `nodes`
+  std::optional<Buffer> seed_of;     // if disjoint, the number of each node's seed
+  std::vector<int64_t> node_counts;  // the seeds, then each hop's new nodes
+  std::vector<int64_t> edge_counts;  // each hop's drawn edges
 };
 
-// Thread-safe.
-class SubgraphSampler {
- public:
-  SubgraphSampler(const EdgeList& edges, SubgraphOptions options, size_t max_idle_buffers);
-  Subgraph sample(std::span<const int64_t> seeds, std::span<const int64_t> seed_times, uint64_t key);
-
- private:
-  struct Work {
-    explicit Work(int64_t num_nodes) : relabeler(num_nodes) {}
-    Relabeler relabeler;
-    // The edges so far. Destination i has those from indptr[i] to indptr[i + 1].
-    std::vector<int64_t> indptr, sources, edge_ids;
-    std::vector<std::vector<Range>> groups;
-    std::vector<int64_t> position_of;  // for induced edges: -1 but while they are found
-  };
-
-  void draw(Work& work, std::span<const int64_t> nodes, const Subgraph& so_far, std::span<const int64_t> seed_times,
-            Hop hop) const;
-  void place(Work& work, NodeList& nodes, Subgraph& so_far, size_t first_edge) const;
-  void induce(Work& work, std::span<const int64_t> nodes) const;
-
-  const EdgeList& edges_;
-  SubgraphOptions options_;
-  BufferPool node_pool_, index_pool_, id_pool_;
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<Work>> idle_;
+// The pools behind a subgraph's arrays, and behind the hops that it is joined from.
+struct SubgraphPools {
+  SubgraphPools(size_t num_hops, size_t max_idle)
+      : sample(num_hops, max_idle), induced(max_idle), edge_index(max_idle), edge_ids(max_idle), seed_of(max_idle) {}
+  SamplePools sample;
+  HopPools induced;
+  BufferPool edge_index, edge_ids, seed_of;
 };
+
+// Requires a numbered edge set, such as EdgeList's. It draws by weight if the edges have
+// weights. If they have times, each seed needs one too.
+Subgraph sample_subgraph(Sampler& sampler, std::span<const int64_t> seeds, std::span<const int64_t> seed_times,
+                         uint64_t key, const SubgraphOptions& options, SubgraphPools& pools, const StopFlag& stop);
 
 }  // namespace ft

@@ -11,7 +11,7 @@
 #include "features/lookahead.h"
 #include "ids/text_table.h"
 #include "loading/batch_queue.h"
-#include "sampling/subgraph.h"
+#include "sampling/edge_list.h"
 #include "tests/check.h"
 
 namespace ft {
@@ -30,31 +30,33 @@ struct RandomGraph {
     indices.shrink_to_fit();
     indptr.shrink_to_fit();
   }
-  Graph view() const { return {indptr.data(), indices.data(), false, std::ssize(indptr) - 1, std::ssize(indices)}; }
+  EdgeSet view() const {
+    const int64_t num_nodes = std::ssize(indptr) - 1;
+    return {indptr.data(), indices.data(), false, num_nodes, num_nodes, std::ssize(indices)};
+  }
   std::vector<int64_t> indptr{0};
   std::vector<int32_t> indices;
 };
 
-Job random_job(int64_t num_nodes, bool grouped) {
-  Job job;
-  for (int64_t k = between(0, 12); k > 0; --k) job.seeds.push_back(between(0, num_nodes - 1));
-  job.examples = job.seeds;
-  if (grouped) job.groups = {0, between(0, std::ssize(job.seeds)), std::ssize(job.seeds)};
+BatchRequest random_request(int64_t num_nodes, bool grouped) {
+  BatchRequest request;
+  for (int64_t k = between(0, 12); k > 0; --k) request.seeds.push_back(between(0, num_nodes - 1));
+  if (grouped) request.groups = {0, between(0, std::ssize(request.seeds)), std::ssize(request.seeds)};
   const int64_t fanouts[] = {-1, 0, 1, 3, 10, 70};
   for (int hop = 0; hop < 2; ++hop) {
     const int64_t method = between(0, 3);
-    job.hops.push_back({fanouts[between(0, 5)], method == 0, generator(), method == 1});
+    request.hops.push_back({fanouts[between(0, 5)], method == 0, generator(), method == 1});
   }
-  return job;
+  return request;
 }
 
-void check_sample(const RandomGraph& graph, const Job& job, const Sample& sample) {
+void check_sample(const RandomGraph& graph, const BatchRequest& request, const Sample& sample) {
   const auto nodes = sample.nodes.span<int64_t>();
-  CHECK(std::equal(job.seeds.begin(), job.seeds.end(), nodes.begin()));
-  size_t num_destinations = job.seeds.size();
-  for (size_t h = 0; h < job.hops.size(); ++h) {
+  CHECK(std::equal(request.seeds.begin(), request.seeds.end(), nodes.begin()));
+  size_t num_destinations = request.seeds.size();
+  for (size_t h = 0; h < request.hops.size(); ++h) {
     const auto indptr = sample.hops[h].indptr.span<int64_t>(), indices = sample.hops[h].indices.span<int64_t>();
-    const Buffer drawn = drawn_edges(graph.view(), nodes.first(num_destinations), job.hops[h]);
+    const Buffer drawn = drawn_edges(graph.view(), nodes.first(num_destinations), request.hops[h]);
     const auto edges = drawn.span<int64_t>();
     CHECK(indptr.size() == num_destinations + 1 && edges.size() == indices.size());
     for (size_t i = 0; i < num_destinations; ++i) {
@@ -65,8 +67,8 @@ void check_sample(const RandomGraph& graph, const Job& job, const Sample& sample
         CHECK(indices[e] < sample.hops[h].num_sources && nodes[indices[e]] == graph.indices[edges[e]]);
         distinct.insert(edges[e]);
       }
-      CHECK(indptr[i + 1] - indptr[i] == draw_count(job.hops[h], degree));
-      CHECK(job.hops[h].replace || std::ssize(distinct) == indptr[i + 1] - indptr[i]);
+      CHECK(indptr[i + 1] - indptr[i] == draw_count(request.hops[h], degree));
+      CHECK(request.hops[h].replace || std::ssize(distinct) == indptr[i + 1] - indptr[i]);
     }
     num_destinations = sample.hops[h].num_sources;
   }
@@ -78,9 +80,9 @@ void samples_follow_the_graph() {
     const RandomGraph graph(num_nodes);
     BatchMaker maker(graph.view(), {}, 2, 2);
     for (int round = 0; round < 40; ++round) {
-      Job job = random_job(num_nodes, round % 2);
-      job.recording = std::make_shared<Recording>();
-      for (int pass = 0; pass < 2; ++pass) check_sample(graph, job, maker.make(job, never).sample);
+      BatchRequest request = random_request(num_nodes, round % 2);
+      request.recording = std::make_shared<Recording>();
+      for (int pass = 0; pass < 2; ++pass) check_sample(graph, request, maker.make(request, never).sample);
     }
   }
 }
@@ -90,14 +92,14 @@ void damage_is_refused_or_harmless() {
   int refused = 0;
   for (int round = 0; round < 1500; ++round) {
     RandomGraph graph(50);
-    Job job = random_job(50, true);
+    BatchRequest request = random_request(50, true);
     const int64_t value = wild[between(0, 7)];
     if (round % 4 == 0) graph.indptr[between(0, 50)] = value;
     if (round % 4 == 1) graph.indices[between(0, std::ssize(graph.indices) - 1)] = static_cast<int32_t>(value);
-    if (round % 4 == 2) job.seeds.push_back(value), ++job.groups.back();
-    if (round % 4 == 3) job.groups[between(0, 2)] = value;
+    if (round % 4 == 2) request.seeds.push_back(value), ++request.groups.back();
+    if (round % 4 == 3) request.groups[between(0, 2)] = value;
     try {
-      BatchMaker(graph.view(), {}, 2, 0).make(job, never);
+      BatchMaker(graph.view(), {}, 2, 0).make(request, never);
       CHECK(round % 4 < 2);
     } catch (const BadInput&) {
       ++refused;
@@ -130,22 +132,25 @@ void queues_keep_order_and_stop_anywhere() {
   const RandomGraph graph(3000);
   const std::vector<float> features(3000 * 9, 2.0f);
   const Table table = Table(9 * sizeof(float)).append(features.data(), 3000);
-  std::vector<std::pair<Job, PreparedBatch>> kept;
+  std::vector<std::pair<BatchRequest, PreparedBatch>> kept;
   {
-    BatchMaker maker(graph.view(), {table, table, true}, 2, 3);
+    BatchMaker maker(graph.view(), {table, true}, 2, 3);
     for (int round = 0; round < 40; ++round) {
-      BatchQueue queue(maker, between(1, 5), 6);
-      std::vector<Job> jobs;
-      while (jobs.size() < 6) queue.submit(jobs.emplace_back(random_job(3000, false)));
+      BatchQueue queue(between(1, 5), 6);
+      std::vector<BatchRequest> requests;
+      while (requests.size() < 6) {
+        const BatchRequest& request = requests.emplace_back(random_request(3000, false));
+        queue.submit([&maker, request](const StopFlag& stop) { return maker.make(request, stop); });
+      }
       for (int64_t i = 0, count = between(0, 6); i < count; ++i) {
-        kept.emplace_back(jobs[i], queue.take(std::chrono::minutes(1)).value());
+        kept.emplace_back(requests[i], std::get<PreparedBatch>(queue.take(std::chrono::minutes(1)).value()));
       }
     }
   }
-  for (const auto& [job, batch] : kept) {
-    check_sample(graph, job, batch.sample);
+  for (const auto& [request, batch] : kept) {
+    check_sample(graph, request, batch.sample);
     const auto x = batch.features->span<float>();
-    CHECK(std::ranges::count(x, 1.0f) == std::ssize(job.seeds));
+    CHECK(std::ranges::count(x, 1.0f) == std::ssize(request.seeds));
     CHECK(std::ranges::count(x, 2.0f) == 9 * std::ssize(batch.sample.nodes.span<int64_t>()));
   }
 }
@@ -191,14 +196,14 @@ void fused_hops_sum_what_plain_ones_draw() {
   std::iota(features.begin(), features.end(), 0.0f);
   const std::vector<int64_t> owners{0, 100, 200, 300};
   const auto table_of = [&](int64_t rank) { return Table(sizeof(float)).append(&features[owners[rank]], 100); };
-  SamplePools scratch(1, 1);
+  HopPools scratch(1);
   BufferPool pool(1);
   for (int round = 0; round < 100; ++round) {
     const FirstHop first{{nullptr, round % 2 ? scales.data() : nullptr}};
-    const Job job = random_job(300, false);
+    const BatchRequest request = random_request(300, false);
     const Table all = Table(sizeof(float)).append(features.data(), 300);
-    const PreparedBatch fused = BatchMaker(graph.view(), {all, {}, false, first}, 2, 0).make(job, never);
-    const Sample plain = BatchMaker(graph.view(), {}, 2, 0).make(job, never).sample;
+    const PreparedBatch fused = BatchMaker(graph.view(), {all, false, first}, 2, 0).make(request, never);
+    const Sample plain = BatchMaker(graph.view(), {}, 2, 0).make(request, never).sample;
     const SampledHop& hop = fused.sample.hops[1];
     const auto indptr = hop.indptr.span<int64_t>(), nodes = plain.nodes.span<int64_t>();
 
@@ -211,7 +216,7 @@ void fused_hops_sum_what_plain_ones_draw() {
       const int64_t owner = std::cmp_less(i, plan.sum_counts[1]) ? 1 : 2;
       const auto node = nodes.subspan(plan.summed[i], 1);
       const Buffer sum =
-          first.partial_sums(graph.view(), table_of(owner), owners[owner], node, job.hops[1], scratch, pool);
+          first.partial_sums(graph.view(), table_of(owner), owners[owner], node, request.hops[1], scratch, pool);
       first.add_partial_sums(joint.span<float>(), indptr, {&plan.summed[i], 1}, sum.span<float>());
     }
     for (int64_t d = 0; d < hop.num_sources; ++d) {
@@ -236,21 +241,53 @@ void subgraphs_hold_the_edges_that_they_name() {
       if (round % 3 == 0) times.push_back(between(0, num_nodes));
       if (round % 4 == 0) weights.push_back(between(0, 2));
     }
-    const EdgeList edges({sources, targets, times, weights}, num_nodes, between(0, 1));
+    const EdgeList edges({sources, targets, times, weights}, num_nodes, num_nodes, between(0, 1));
     const bool disjoint = round % 3 == 0 || between(0, 1), induced = !disjoint && between(0, 1);
-    SubgraphSampler sampler(
-        edges, {{between(-1, 70), between(-1, 3)}, between(0, 1) > 0, disjoint, induced, round % 2 > 0}, 1);
+    const std::vector<int64_t> fanouts{between(-1, 70), between(-1, 3)};
+    SubgraphMaker maker(edges.view(), {fanouts, induced, between(0, 1) > 0, disjoint, round % 2 > 0}, 1);
+    const Attribute source_column{"source", Table(sizeof(int64_t)).append(sources.data(), num_edges), true};
+    BatchQueue queue(2, 1);
     for (int pass = 0; pass < 2; ++pass) {
-      const std::vector<int64_t> seeds = random_job(num_nodes, false).seeds;
-      const Subgraph found = sampler.sample(seeds, seeds, generator());
+      const std::vector<int64_t> seeds = random_request(num_nodes, false).seeds;
+      const SubgraphRequest request{seeds, seeds, generator(), {source_column}};
+      queue.submit([&](const StopFlag& stop) { return maker.make(request, stop); });
+      const auto [found, rows] = std::get<PreparedSubgraph>(queue.take(std::chrono::minutes(1)).value());
       const auto nodes = found.nodes.span<int64_t>(), ids = found.edge_ids.span<int64_t>();
       const auto index = found.edge_index.span<int64_t>();
       for (size_t e = 0; e < ids.size(); ++e) {
         CHECK(nodes[index[e]] == sources[ids[e]] && nodes[index[ids.size() + e]] == targets[ids[e]]);
-        CHECK(times.empty() || times[ids[e]] <= seeds[found.seed_of[index[e]]]);
+        CHECK(rows[0].as<int64_t>()[e] == sources[ids[e]]);
+        CHECK(times.empty() || times[ids[e]] <= seeds[found.seed_of->as<int64_t>()[index[e]]]);
         CHECK(weights.empty() || induced || weights[ids[e]] > 0);
       }
     }
+  }
+}
+
+// The targets outnumber the sources in some rounds, and the other way round in others.
+void hops_between_two_node_sets_see_only_the_past() {
+  for (int round = 0; round < 100; ++round) {
+    const int64_t num_sources = between(1, 40), num_targets = between(1, 40);
+    std::vector<int64_t> sources, targets, times;
+    for (int64_t k = between(1, 200); k > 0; --k) {
+      sources.push_back(between(0, num_sources - 1));
+      targets.push_back(between(0, num_targets - 1));
+      times.push_back(between(0, 9));
+    }
+    const EdgeList edges({sources, targets, times, {}}, num_sources, num_targets, between(0, 1));
+    const std::vector<int64_t> nodes{targets[0], num_targets - 1}, groups{1, 0}, until{between(0, 9), between(0, 9)};
+    const Destinations destinations{nodes, groups, until};
+    const Hop all{-1, false, 0};
+    std::vector<int64_t> indptr(3), drawn(most_draws(edges.view(), destinations, all)), ids(drawn.size());
+    draw_sources(edges.view(), destinations, all, {indptr.data(), drawn, ids.data()}, nullptr, never);
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      std::multiset<int64_t> expected;
+      for (size_t id = 0; id < targets.size(); ++id) {
+        if (targets[id] == nodes[i] && times[id] <= until[groups[i]]) expected.insert(id);
+      }
+      CHECK(expected == std::multiset<int64_t>(ids.begin() + indptr[i], ids.begin() + indptr[i + 1]));
+    }
+    for (size_t e = 0; e < ids.size(); ++e) CHECK(drawn[e] == sources[ids[e]]);
   }
 }
 
@@ -291,6 +328,7 @@ int main() {
   ft::gathers_stay_inside_their_rows();
   ft::caches_give_each_node_its_row();
   ft::subgraphs_hold_the_edges_that_they_name();
+  ft::hops_between_two_node_sets_see_only_the_past();
   ft::texts_are_numbered_as_a_map_would();
   std::puts("The C++ core passed under the sanitizers.");
 }

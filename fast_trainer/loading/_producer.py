@@ -119,9 +119,8 @@ class BatchProducer:
                 self._tiers = FeatureTiers(
                     remote, HostAssembler(own_rows, cache, first_hop, widening, **options), prefetch
                 )
-        labels = None if sources.labels is None else native_table([sources.labels])
         fused = None if first_hop is None else first_hop.native()
-        maker = _native.BatchMaker(sources.graph.native(), table, labels, mark_seeds, num_hops, max_idle, fused)
+        maker = _native.BatchMaker(sources.graph.native(), table, mark_seeds, num_hops, max_idle, fused)
         self._queue = StepQueue(maker, sources.subgraphs, num_threads, prefetch, fused is not None)
 
     def batches(self, steps: Iterable[Step], num_steps: int) -> Generator[HostBatch, None, None]:
@@ -163,8 +162,8 @@ class BatchProducer:
             streams["x"] = self._as_x(x)
         if aggregate is not None:
             sums = torch.from_numpy(aggregate.view(np.float32).reshape(len(nodes), streams["x"].shape[1]))
-        if (y := arrays.labels()) is not None and sources.labels is not None:
-            streams["y"] = torch.from_numpy(y.view(sources.labels.dtype).reshape(-1, *sources.labels.shape[1:]))
+        if sources.labels is not None:
+            streams["y"] = torch.from_numpy(sources.labels.take(prepared.step.examples, axis=0))
         streams["seed_ptr"] = torch.from_numpy(prepared.seed_ptr)
         hops = [
             (torch.from_numpy(indptr), torch.from_numpy(indices), count) for indptr, indices, count in arrays.hops()

@@ -1,36 +1,40 @@
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch_geometric import loader
 from torch_geometric.data import Data
+from torch_geometric.sampler.base import BaseSampler, NodeSamplerInput, SamplerOutput, SubgraphType
 
 from fast_trainer import _native
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import as_numpy
 from fast_trainer.data._splits import select
-from fast_trainer.pyg._sampler import Sampler, new_key
-from fast_trainer.pyg._slicing import Slicer
+from fast_trainer.pyg._sampler import Fanouts, SubgraphJob, SubgraphSampler, new_key
+from fast_trainer.pyg._slicing import PlainAttribute, as_plain, sliceable, sliced_data
+from fast_trainer.sampling._threads import run_in_order
 
 _BATCHES_IN_USE = 3
-_Sliced = tuple[Any, dict[str, Tensor]]
+_Request = tuple[NodeSamplerInput, list[PlainAttribute]]
 
 
 @dataclass
-class _Pass(Iterator[Any]):
-    _batches: Iterator[Any]
-    _count: Callable[[], int]
+class _Pass(Iterator[Data]):
+    """One pass over a loader. Like torch's iterators, it has the loader's length."""
 
-    def __next__(self) -> Any:
+    _batches: Iterator[Data]
+    _loader: Sized
+
+    def __next__(self) -> Data:
         return next(self._batches)
 
     def __len__(self) -> int:
-        return self._count()
+        return len(self._loader)
 
 
 class NeighborLoader(loader.NeighborLoader):
@@ -41,21 +45,21 @@ class NeighborLoader(loader.NeighborLoader):
 
     def __init__(
         self,
-        data: Any,
-        num_neighbors: Any,
-        input_nodes: Any = None,
+        data: Data,
+        num_neighbors: Fanouts,
+        input_nodes: ArrayLike | None = None,
         input_time: Tensor | None = None,
         replace: bool = False,
-        subgraph_type: Any = "directional",
+        subgraph_type: SubgraphType | str = "directional",
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
         time_attr: str | None = None,
         weight_attr: str | None = None,
-        transform: Callable[..., Any] | None = None,
-        transform_sampler_output: Callable[..., Any] | None = None,
+        transform: Callable[[Data], object] | None = None,
+        transform_sampler_output: Callable[[SamplerOutput], SamplerOutput] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: Any = None,
+        neighbor_sampler: BaseSampler | None = None,
         directed: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -66,19 +70,8 @@ class NeighborLoader(loader.NeighborLoader):
             )
         input_nodes = _checked_inputs(input_nodes, input_time, data.num_nodes or 0)
         max_idle = kwargs.get("num_workers", 0) * (kwargs.get("prefetch_factor") or 2) + _BATCHES_IN_USE
-        self._slicer = Slicer(max_idle)
-        sampler = neighbor_sampler or Sampler(
-            data,
-            num_neighbors,
-            replace=replace,
-            subgraph_type=subgraph_type if directed else "induced",
-            disjoint=disjoint,
-            temporal_strategy=temporal_strategy,
-            time_attr=time_attr,
-            weight_attr=weight_attr,
-            input_time=input_time,
-            max_idle_buffers=max_idle,
-        )
+        kind = subgraph_type if directed else "induced"
+        options = input_time, replace, kind, disjoint, temporal_strategy, time_attr, weight_attr, max_idle
         super().__init__(
             data,
             num_neighbors,
@@ -88,56 +81,50 @@ class NeighborLoader(loader.NeighborLoader):
             transform=transform,
             transform_sampler_output=transform_sampler_output,
             filter_per_worker=filter_per_worker,
-            neighbor_sampler=sampler,
+            neighbor_sampler=neighbor_sampler or SubgraphSampler(data, num_neighbors, *options),
             **kwargs,
         )
 
-    def __iter__(self) -> Iterator[Any]:
-        if not isinstance(self.node_sampler, Sampler):
+    def __iter__(self) -> Iterator[Data]:
+        if not isinstance(self.node_sampler, SubgraphSampler):
             return super().__iter__()
-        # Drawn now, so that what the loop's body draws cannot depend on how far the threads are ahead.
-        key, positions = new_key(self.generator), iter(self._index_sampler)
-        return _Pass(map(self._finished, self._samples(positions, key)), self.__len__)
+        # The key is drawn now, so that the training loop's random numbers do not depend on the threads' progress.
+        key, positions = new_key(self.generator), self.sampler if self.batch_sampler is None else self.batch_sampler
+        prefetch = self.num_workers * (self.prefetch_factor or 0)
+        results = run_in_order(self._jobs(iter(positions), key), self.num_workers, prefetch)
+        return _Pass(starmap(self._finish_job, results), self)
 
-    def filter_fn(self, out: Any) -> Any:
-        return self._finished((out, {})) if isinstance(self.node_sampler, Sampler) else super().filter_fn(out)
+    def filter_fn(self, out: SamplerOutput) -> Data:
+        return self._batch(out, {}) if isinstance(self.node_sampler, SubgraphSampler) else super().filter_fn(out)
 
-    def _samples(self, positions: Iterator[Any], key: int) -> Iterator[_Sliced]:
-        # A changed sample needs other rows.
-        levels = {} if self.transform_sampler_output else self._slicer.levels(self.data)
+    def _is_final(self, of_edges: bool) -> bool:
+        """Whether a job's nodes, or its edges, reach the batch unchanged, so that the job can gather their rows."""
+        return not (self.transform_sampler_output or (of_edges and self.node_sampler.subgraph_type == "bidirectional"))
 
-        def sample(step: int, index: Any) -> _Sliced:
-            out = self.node_sampler.sample_from_nodes(self.input_data[index], _native.derive(key, step))
-            return out, self._slicer.plain_rows(self.data, levels, out)
+    def _jobs(self, positions: Iterable[list[int]], key: int) -> Iterator[tuple[_Request, SubgraphJob]]:
+        names = [(name, of_edges) for name, of_edges in sliceable(self.data).items() if self._is_final(of_edges)]
+        for step, index in enumerate(positions):
+            seeds = self.input_data[index]
+            plain = [found for name, of_edges in names if (found := as_plain(self.data, name, of_edges))]
+            yield (seeds, plain), self.node_sampler.job(seeds, _native.derive(key, step), plain)
 
-        if self.num_workers == 0:
-            yield from (sample(*step) for step in enumerate(positions))
-            return
-        pool = ThreadPoolExecutor(self.num_workers, "ft-pyg")
-        ahead: deque[Future[_Sliced]] = deque()
-        try:
-            for step in enumerate(positions):
-                ahead.append(pool.submit(sample, *step))
-                if len(ahead) > self.num_workers * self.prefetch_factor:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def _finish_job(self, request: _Request, made: _native.PreparedSubgraph) -> Data:
+        seeds, plain = request
+        gathered = {each.name: each.as_tensor(rows) for each, rows in zip(plain, made.rows(), strict=True)}
+        if self._is_final(of_edges=True):
+            gathered["edge_index"] = torch.from_numpy(made.edge_index().reshape(2, -1))
+        return self._batch(self.node_sampler.output(seeds, made), gathered)
 
-    def _finished(self, sliced: _Sliced) -> Any:
-        out, ready = sliced
-        if self.transform_sampler_output:
-            out = self.transform_sampler_output(out)
-        ready = ready or self._slicer.plain_rows(self.data, self._slicer.levels(self.data), out)
-        batch = self._slicer.batch(self.data, out, ready)
+    def _batch(self, out: SamplerOutput, gathered: dict[str, Tensor]) -> Data:
+        out = self.transform_sampler_output(out) if self.transform_sampler_output else out
+        batch = sliced_data(self.data, out, gathered, self.node_sampler.maker)
         batch = batch if self.transform is None else self.transform(batch)
         pins = self.pin_memory and torch.cuda.is_available() and hasattr(batch, "pin_memory")
         return batch.pin_memory() if pins else batch
 
 
-def _checked_inputs(given: Any, times: Any, num_nodes: int) -> Tensor:
-    """A mask stays a mask, because PyG then takes its nodes for `input_id`."""
+def _checked_inputs(given: ArrayLike | None, times: Tensor | None, num_nodes: int) -> Tensor:
+    """Returns the input nodes as a tensor. A mask stays a mask, because PyG then uses node ids as `input_id`."""
     nodes = np.arange(num_nodes) if given is None else select(given, num_nodes, "input_nodes")
     if times is not None and len(times) != len(nodes):
         raise InputError(f"input_time has {len(times)} entries, but there are {len(nodes)} input nodes.")

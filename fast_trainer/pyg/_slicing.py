@@ -1,77 +1,78 @@
-"""From a sample to a `Data` with every attribute sliced."""
+"""Turns a sample into a `Data` in which every attribute of nodes or edges is sliced."""
 
 import copy
-from collections import defaultdict
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
 from torch_geometric.loader.utils import index_select
+from torch_geometric.sampler import SamplerOutput
+from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import to_edge_index
 
 from fast_trainer import _native
 from fast_trainer.data._arrays import native_table
-from fast_trainer.pyg._sampler import ADJACENCIES
+
+ADJACENCIES = ("adj_t", "adj")
 
 
-class Slicer:
-    def __init__(self, max_idle_buffers: int) -> None:
-        self._max_idle = max_idle_buffers
-        self._pools: defaultdict[str, _native.BufferPool] = defaultdict(lambda: _native.BufferPool(max_idle_buffers))
+class PlainAttribute(NamedTuple):
+    """An attribute whose rows lie contiguously in host memory, so that the C++ core can gather them."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Slicer, (self._max_idle,)
+    name: str
+    value: Tensor | np.ndarray
+    table: _native.Table
+    of_edges: bool
 
-    @staticmethod
-    def levels(data: Any) -> dict[str, str]:
-        """Each attribute that is sliced, and by which field of the sample."""
-        names = [name for name in data.keys() if name not in ("edge_index", *ADJACENCIES)]  # noqa: SIM118
-        nodes = {name: "node" for name in names if data.is_node_attr(name)}
-        return nodes | {name: "edge" for name in names if data.is_edge_attr(name)}
-
-    def plain_rows(self, data: Any, levels: dict[str, str], out: Any) -> dict[str, Tensor]:
-        """Slices what lies as plain rows in host memory. Any thread may call it."""
-        rows = {}
-        for name, level in levels.items():
-            value, index = data[name], getattr(out, level)
-            if index is not None and _is_plain(value) and data.__cat_dim__(name, value, data._store) == 0:
-                rows[name] = self._gather(self._pools[name], value, index)
-        return rows
-
-    def batch(self, data: Any, out: Any, ready: dict[str, Tensor]) -> Any:
-        batch = copy.copy(data)
-        for name, level in self.levels(data).items():
-            batch[name] = ready[name] if name in ready else _sliced(data, name, getattr(out, level))
-        if "num_nodes" in data._store:
-            batch.num_nodes = len(out.node)
-        if data.edge_index is not None:
-            batch.edge_index = _stacked(out.row, out.col).to(data.edge_index.device)
-        for name in set(ADJACENCIES) & set(data.keys()):
-            batch[name] = _adjacency(data[name], out, transposed=name == "adj_t")
-        for name, ids in (("n_id", out.node), ("e_id", out.edge)):
-            if name not in batch:
-                batch[name] = ids
-        batch.batch, batch.input_id, batch.seed_time = out.batch, out.metadata[0], out.metadata[1]
-        batch.num_sampled_nodes, batch.num_sampled_edges = out.num_sampled_nodes, out.num_sampled_edges
-        if out.orig_row is not None:
-            batch._orig_edge_index = torch.stack([out.orig_row, out.orig_col])
-        batch.batch_size = len(out.metadata[0])
-        return batch
-
-    @staticmethod
-    def _gather(pool: _native.BufferPool, value: Any, index: Tensor) -> Tensor:
-        is_tensor = isinstance(value, Tensor)
-        rows = value.reshape(len(value), -1)
-        table = native_table([rows.view(torch.uint8).numpy() if is_tensor else rows])
-        dtype = value.dtype if is_tensor else torch.from_numpy(np.zeros(0, value.dtype)).dtype
-        if len(index) == 0:
-            return torch.empty(0, *value.shape[1:], dtype=dtype)
-        gathered = pool.gather(table, index.long().contiguous().numpy())
-        return torch.frombuffer(gathered.bytes(), dtype=dtype).view(-1, *value.shape[1:])
+    def as_tensor(self, gathered: _native.Buffer) -> Tensor:
+        value, raw = self.value, gathered.bytes()
+        dtype = value.dtype if isinstance(value, Tensor) else torch.from_numpy(np.zeros(0, value.dtype)).dtype
+        flat = torch.frombuffer(raw, dtype=dtype) if len(raw) else torch.empty(0, dtype=dtype)
+        return flat.view(-1, *value.shape[1:])
 
 
-def _is_plain(value: Any) -> bool:
+def sliceable(data: Data) -> dict[str, bool]:
+    """Maps each attribute that has a value for every node or every edge to whether it belongs to the edges."""
+    names = [name for name in data.keys() if name not in ("edge_index", *ADJACENCIES)]  # noqa: SIM118
+    of_nodes = {name: False for name in names if data.is_node_attr(name)}
+    return of_nodes | {name: True for name in names if data.is_edge_attr(name)}
+
+
+def as_plain(data: Data, name: str, of_edges: bool) -> PlainAttribute | None:
+    """Returns None for an attribute that the core cannot gather."""
+    if not _is_plain(value := data[name]) or data.__cat_dim__(name, value, data.stores[0]) != 0:
+        return None
+    rows = value.reshape(len(value), -1)
+    table = native_table([rows.view(torch.uint8).numpy() if isinstance(rows, Tensor) else rows])
+    return PlainAttribute(name, value, table, of_edges)
+
+
+def sliced_data(data: Data, out: SamplerOutput, gathered: dict[str, Tensor], maker: _native.SubgraphMaker) -> Data:
+    """Builds the batch that PyG would, from the `gathered` attributes and slices of the others."""
+    batch = copy.copy(data)
+    for name, of_edges in sliceable(data).items():
+        batch[name] = gathered[name] if name in gathered else _sliced(data, name, of_edges, out, maker.pool_of(name))
+    if "num_nodes" in data.stores[0]:
+        batch.num_nodes = len(out.node)
+    if data.edge_index is not None:
+        edge_index = gathered["edge_index"] if "edge_index" in gathered else torch.stack([out.row, out.col])
+        batch.edge_index = edge_index.to(data.edge_index.device)
+    for name in set(ADJACENCIES) & set(data.keys()):
+        batch[name] = _adjacency(data[name], out, transposed=name == "adj_t")
+    for name, ids in (("n_id", out.node), ("e_id", out.edge)):
+        if name not in batch:
+            batch[name] = ids
+    batch.batch, batch.input_id, batch.seed_time = out.batch, out.metadata[0], out.metadata[1]
+    batch.num_sampled_nodes, batch.num_sampled_edges = out.num_sampled_nodes, out.num_sampled_edges
+    if out.orig_row is not None:
+        batch._orig_edge_index = torch.stack([out.orig_row, out.orig_col])
+    batch.batch_size = len(out.metadata[0])
+    return batch
+
+
+def _is_plain(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.size > 0 and value.flags.c_contiguous and value.dtype.kind in "biuf" and value.dtype.isnative
     if type(value) is not Tensor or value.layout != torch.strided or value.requires_grad or not value.is_cpu:
@@ -79,10 +80,12 @@ def _is_plain(value: Any) -> bool:
     return value.numel() > 0 and value.is_contiguous() and value.stride(-1) == 1 and not value.is_complex()
 
 
-def _sliced(data: Any, name: str, index: Tensor | None) -> Any:
-    value = data[name]
+def _sliced(data: Data, name: str, of_edges: bool, out: SamplerOutput, pool: _native.BufferPool) -> object:
+    value, index = data[name], out.edge if of_edges else out.node
     if index is None:
         return None
+    if plain := as_plain(data, name, of_edges):
+        return plain.as_tensor(pool.gather(plain.table, index.long().contiguous().numpy()))
     if isinstance(value, list | tuple):
         return [value[position] for position in index.tolist()]
     if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
@@ -91,17 +94,8 @@ def _sliced(data: Any, name: str, index: Tensor | None) -> Any:
     return index_select(value, index.to(getattr(value, "device", "cpu")), dim if isinstance(dim, int) else 0)
 
 
-def _stacked(row: Tensor, col: Tensor) -> Tensor:
-    """The sampler's two rows already lie one after the other."""
-    whole = row._base
-    is_whole = whole is not None and whole is col._base and whole.shape == (2, len(row)) and len(row) == len(col)
-    if whole is not None and is_whole and (row.storage_offset(), col.storage_offset()) == (0, len(row)):
-        return whole
-    return torch.stack([row, col])
-
-
-def _adjacency(whole: Any, out: Any, transposed: bool) -> Any:
-    """In the same form: torch_sparse's, or one of torch's sparse layouts."""
+def _adjacency(whole: Tensor | SparseTensor, out: SamplerOutput, transposed: bool) -> Tensor | SparseTensor:
+    """Returns the sample's adjacency in the form of `whole`: torch_sparse's, or one of torch's sparse layouts."""
     size, (rows, columns) = (len(out.node),) * 2, (out.col, out.row) if transposed else (out.row, out.col)
     if not isinstance(whole, Tensor):
         values = whole.storage.value()

@@ -1,9 +1,9 @@
 """Feeds steps to the C++ threads, and takes back what they prepare."""
 
-from collections import deque
 from collections.abc import Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import starmap
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ from fast_trainer import _native
 from fast_trainer.data._contents import Contents, Ragged
 from fast_trainer.sampling._first_hop import FirstHop
 from fast_trainer.sampling._hops import Hop
+from fast_trainer.sampling._threads import run_in_order
 
 
 class GlobalBatch(NamedTuple):
@@ -69,40 +70,20 @@ class StepQueue:
     def of_samples(
         cls, contents: Contents, num_hops: int, num_threads: int, first_hop: FirstHop | None = None
     ) -> "StepQueue":
-        """Gathers neither features nor labels."""
+        """Gathers no features."""
         fused = None if first_hop is None else first_hop.native()
-        maker = _native.BatchMaker(contents.graph.native(), None, None, False, num_hops, num_threads + 4, fused)
+        maker = _native.BatchMaker(contents.graph.native(), None, False, num_hops, num_threads + 4, fused)
         return cls(maker, contents.subgraphs, num_threads, num_threads + 1, fused is not None)
 
     def prepared(self, steps: Iterable[Step]) -> Generator[Prepared, None, None]:
         """The threads live from the first batch until the generator ends or is closed."""
-        capacity = max(1, self.prefetch)
-        queue = _native.BatchQueue(self.maker, min(self.num_threads, capacity), capacity)
-        remaining = iter(steps)
-        submitted: deque[tuple[Step, np.ndarray]] = deque()
+        with closing(run_in_order(map(self._job, steps), self.num_threads, self.prefetch)) as results:
+            yield from starmap(lambda tag, arrays: Prepared(arrays, tag[0], tag[1], self.fused), results)
 
-        def fill(limit: int) -> None:
-            for step in islice(remaining, max(0, limit - len(submitted))):
-                submitted.append((step, self._submit(queue, step)))
-
-        try:
-            while True:
-                fill(capacity)
-                if not submitted:
-                    return
-                # Handed over through a list, so that this frame does not keep the buffers.
-                ready = [Prepared(queue.take(), *submitted.popleft(), self.fused)]
-                fill(self.prefetch)
-                yield ready.pop()
-        finally:
-            queue.close()
-
-    def _submit(self, queue: _native.BatchQueue, step: Step) -> np.ndarray:
-        """Returns the step's `seed_ptr`."""
+    def _job(self, step: Step) -> tuple[tuple[Step, np.ndarray], "_native.Job[_native.PreparedBatch]"]:
+        """The step's job, tagged with the step and its `seed_ptr`."""
         hops = [hop.native() for hop in step.hops]
         if self.subgraphs is None:
-            queue.submit(step.examples, None, step.examples, hops, step.recording)
-            return np.arange(len(step.examples) + 1)
+            return (step, np.arange(len(step.examples) + 1)), self.maker.job(step.examples, None, hops, step.recording)
         members = self.subgraphs.take(step.examples)
-        queue.submit(members.values, members.offsets, step.examples, hops, step.recording)
-        return members.offsets
+        return (step, members.offsets), self.maker.job(members.values, members.offsets, hops, step.recording)

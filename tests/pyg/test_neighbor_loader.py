@@ -1,6 +1,5 @@
 import inspect
 import pickle
-import threading
 from collections import Counter
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch_geometric.nn import GraphSAGE
 
 import fast_trainer as ft
 from fast_trainer.pyg import NeighborLoader
+from tests.helpers import loader_threads
 from tests.ranks import refusal
 
 
@@ -207,8 +207,28 @@ def test_torchs_seed_decides_and_threads_do_not():
     first, second = passes(loaders[0])
     assert len(first) == 8 and first != second and [first, second] == passes(loaders[1])
     assert [first, second] == passes(pickle.loads(pickle.dumps(loaders[0])))
-    next(iter(loaders[1]))
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("ft-pyg")]
+    before, abandoned = loader_threads(), iter(loaders[1])
+    next(abandoned)
+    assert loader_threads() > before
+    del abandoned
+    assert loader_threads() <= before
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+def test_bidirectional_edges_and_ids_are_pygs(disjoint):
+    batches = []
+    for options in ({"subgraph_type": "bidirectional"}, {"transform_sampler_output": lambda o: o.to_bidirectional()}):
+        batches.append(only(random_graph(20), [6, 6], [1, 2, 2], replace=True, disjoint=disjoint, **options))
+    for name in ("edge_index", "e_id", "edge_attr"):
+        assert torch.equal(batches[0][name], batches[1][name])
+
+
+def test_a_pass_survives_the_replacement_of_what_its_threads_read():
+    data = random_graph()
+    loader = NeighborLoader(data, [2], batch_size=4, num_workers=2)
+    for step, batch in enumerate(loader):
+        assert step < 5 or batch.x.unique().tolist() == [step - 5]
+        data.x, loader.node_sampler.num_neighbors = torch.full((80, 6), float(step)), [step]
 
 
 def test_transforms():
