@@ -1,1 +1,1 @@
-"""Which remote rows a rank keeps."""
+"""Which rows are worth keeping close: access probabilities, cache strategies and the planner of fetches."""

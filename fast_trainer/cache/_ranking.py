@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from fast_trainer.cache._access import access_probability
 from fast_trainer.cache._context import CacheContext, GraphContext
 from fast_trainer.cache._names import STRATEGIES
 from fast_trainer.core._errors import InputError
@@ -38,6 +39,15 @@ def remote_ranking(scores: np.ndarray, local_nodes: slice) -> np.ndarray:
     is_candidate[local_nodes] = False
     nodes = np.flatnonzero(is_candidate)
     return nodes[highest_first(scores[nodes])]
+
+
+def hottest_local(workload: Workload, fraction: float) -> np.ndarray:
+    """The share of this rank's nodes that its batches need most. `partition` has put them first in each part."""
+    book = workload.data.book
+    if not workload.is_partitioned:
+        return np.sort(highest_first(np.abs(access_probability(workload)))[: math.ceil(fraction * book.total)])
+    parts = book.parts_of(workload.rank, workload.num_ranks)
+    return np.concatenate([book.offsets[k] + np.arange(math.ceil(fraction * book.sizes[k])) for k in parts])
 
 
 def highest_first(scores: np.ndarray) -> np.ndarray:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fast_trainer.cache._access import access_probability, spread
 from fast_trainer.cache._context import GraphContext
 from fast_trainer.data._sets import only
-from fast_trainer.sampling._access import access_probability, spread
 from fast_trainer.sampling._host_sampler import HostSampler
 from fast_trainer.sampling._keys import Purpose, random_key
 

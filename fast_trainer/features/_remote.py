@@ -7,7 +7,7 @@ import numpy as np
 
 from fast_trainer import _native
 from fast_trainer.cache._planner import FetchPlanner
-from fast_trainer.features._stages import Stages
+from fast_trainer.core._stages import Stages
 from fast_trainer.features._store import FeatureStore, LocalStore, Read, RemoteRows
 from fast_trainer.sampling._sample import Rows
 

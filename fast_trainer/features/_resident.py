@@ -1,28 +1,15 @@
-import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fast_trainer.cache._ranking import highest_first
 from fast_trainer.data._arrays import rows_per_chunk
 from fast_trainer.data._features import Features, as_tensor
 from fast_trainer.features._store import LocalStore, Read
-from fast_trainer.sampling._access import access_probability
 from fast_trainer.sampling._sample import Rows
-from fast_trainer.sampling._workload import Workload
 
 _NOT_RESIDENT = -1
-
-
-def hottest_local(workload: Workload, fraction: float) -> np.ndarray:
-    """The share of this rank's nodes that its batches need most. `partition` has put them first in each part."""
-    book = workload.data.book
-    if not workload.is_partitioned:
-        return np.sort(highest_first(np.abs(access_probability(workload)))[: math.ceil(fraction * book.total)])
-    parts = book.parts_of(workload.rank, workload.num_ranks)
-    return np.concatenate([book.offsets[k] + np.arange(math.ceil(fraction * book.sizes[k])) for k in parts])
 
 
 class _Merge(NamedTuple):

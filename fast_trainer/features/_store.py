@@ -13,8 +13,8 @@ from torch import Tensor
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._generators import mapped
 from fast_trainer.core._meter import Meter
+from fast_trainer.core._stages import Stages, Stopped
 from fast_trainer.core._timeline import record_span
-from fast_trainer.features._stages import Stages, Stopped
 from fast_trainer.sampling._sample import FusedHop, Rows, Sample
 
 _PATIENCE_SECONDS = 1.0

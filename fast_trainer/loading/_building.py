@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 from fast_trainer.cache._choice import CacheChoice
+from fast_trainer.cache._ranking import hottest_local
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._dataset import Dataset, fingerprint_of
 from fast_trainer.data._graph_data import GraphData
@@ -16,7 +17,7 @@ from fast_trainer.features._exchange import FeatureExchange
 from fast_trainer.features._gpu import GpuStore
 from fast_trainer.features._host import HostStore
 from fast_trainer.features._remote import RemoteStore
-from fast_trainer.features._resident import ResidentStore, hottest_local
+from fast_trainer.features._resident import ResidentStore
 from fast_trainer.features._store import FeatureStore, LocalStore
 from fast_trainer.loading._device import DevicePrefetcher
 from fast_trainer.loading._stream import BatchStream

@@ -10,7 +10,6 @@ import torch
 
 from fast_trainer import _native
 from fast_trainer.core._batch import map_tensors
-from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._generators import mapped
 from fast_trainer.data._sets import EdgeType
 from fast_trainer.sampling._block import Block
@@ -18,25 +17,6 @@ from fast_trainer.sampling._sample import Rows
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU of the process.
 _MOST_COPIES_UNDER_WAY = 2
-
-
-def usable_device(name: torch.device | str) -> torch.device:
-    """`auto` is the GPU if there is one, and `cuda` is the current one."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError):
-        raise InputError(f"The device {shown(name)} is unknown; choose cpu, cuda or cuda:N.") from None
-    if device.type == "cuda":
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise InputError(f"The device is {name}, but torch sees {torch.cuda.device_count()} GPUs; choose cpu.")
-        return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError):
-        raise InputError(f"This build of torch cannot use the device {name}; choose cpu.") from None
-    return device
 
 
 class _Pins:

@@ -9,12 +9,12 @@ import torch
 from fast_trainer.cache._choice import CacheChoice
 from fast_trainer.cache._names import DEFAULT_CACHE, DEFAULT_SIZE, DEFAULT_WINDOW
 from fast_trainer.core._batch import Batch
+from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._options import fanout_list, one_of, random_seed, share, thread_count, whole
 from fast_trainer.data._dataset import Dataset, data_of
 from fast_trainer.distributed._job import ALONE, current_job
 from fast_trainer.loading._building import LoadingOptions, open_stream
-from fast_trainer.loading._device import usable_device
 from fast_trainer.loading._stream import BatchStream
 from fast_trainer.sampling._config import SamplingConfig
 from fast_trainer.sampling._workload import Workload

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fast_trainer.cache._access import access_probability
 from fast_trainer.cache._ranking import highest_first
 from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError
@@ -17,7 +18,6 @@ from fast_trainer.partition._assignment_file import checked_parts, read_assignme
 from fast_trainer.partition._config import STRATEGIES, PartitionConfig
 from fast_trainer.partition._context import PartitionContext
 from fast_trainer.partition._renumbering import renumbered
-from fast_trainer.sampling._access import access_probability
 from fast_trainer.sampling._config import SamplingConfig, with_defaults
 from fast_trainer.sampling._workload import Workload
 

@@ -1,6 +1,4 @@
-from collections import deque
 from collections.abc import Generator, Iterable
-from itertools import islice
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fast_trainer import _native
+from fast_trainer.core._generators import mapped
 from fast_trainer.core._meter import Meter
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._sets import EdgeType, only
@@ -15,6 +14,7 @@ from fast_trainer.sampling._block import Extras, HostExtras
 from fast_trainer.sampling._first_hop import FirstHop
 from fast_trainer.sampling._sample import FusedHop, Rows, Sample, SampledHop
 from fast_trainer.sampling._step import Hop, Step
+from fast_trainer.sampling._threads import run_in_order
 
 BATCHES_IN_USE = 4
 """Besides those being prepared: the consumer's batch, its last one, and two on their way to a device."""
@@ -45,37 +45,22 @@ class HostSampler:
         self._features, self._is_fused = features, first_hop is not None
         table, fused = features.table if features else None, first_hop.native() if first_hop else None
         self._maker = _native.BatchMaker(
-            data.graph.native(), table, None, data.examples.marks_seeds, num_hops, prefetch + BATCHES_IN_USE, fused
+            data.graph.native(), table, data.examples.marks_seeds, num_hops, prefetch + BATCHES_IN_USE, fused
         )
 
     def samples(self, steps: Iterable[Step]) -> Generator[Sample, None, None]:
         """The threads live from the first batch until the generator ends or is closed."""
-        capacity = max(1, self._prefetch)
-        queue = _native.BatchQueue(self._maker, min(self._num_threads, capacity), capacity)
-        remaining = iter(steps)
-        submitted: deque[Step] = deque()
-
-        def fill(limit: int) -> None:
-            for step in islice(remaining, max(0, limit - len(submitted))):
-                hops = [only(hop).native() for hop in step.hops]
-                queue.submit(only(step.seeds.nodes), step.seeds.groups, step.examples, hops, step.recording)
-                submitted.append(step)
-
-        try:
-            while True:
-                fill(capacity)
-                if not submitted:
-                    return
-                ready = [self._sample(submitted.popleft(), queue.take())]
-                fill(self._prefetch)
-                yield ready.pop()
-        finally:
-            queue.close()
+        return mapped(self._sample, run_in_order(map(self._job, steps), self._num_threads, self._prefetch))
 
     def extras(self, edge_type: EdgeType, draw: Hop, sources: Tensor, num_dst: int) -> Extras:
         return HostExtras(self._data.edge_sets[edge_type], draw, sources.numpy(), num_dst)
 
-    def _sample(self, step: Step, made: _native.PreparedBatch) -> Sample:
+    def _job(self, step: Step) -> "tuple[Step, _native.Job[_native.PreparedBatch]]":
+        hops = [only(hop).native() for hop in step.hops]
+        return step, self._maker.job(only(step.seeds.nodes), step.seeds.groups, hops, step.recording)
+
+    def _sample(self, result: tuple[Step, _native.PreparedBatch]) -> Sample:
+        step, made = result
         (edge_type,), node_set = self._data.edge_sets, self._data.examples.node_set
         hops: list[SampledHop | FusedHop] = [
             SampledHop(torch.from_numpy(indptr), torch.from_numpy(indices), count)

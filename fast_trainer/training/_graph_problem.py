@@ -8,12 +8,12 @@ from torch import nn
 
 from fast_trainer.cache._names import STRATEGIES, check_strategy
 from fast_trainer.cache._ranking import ranking_of
+from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._dataset import Dataset, check_dataset, data_of, fingerprint_of, path_of
 from fast_trainer.data._splits import STANDARD_SPLITS
 from fast_trainer.distributed._job import ALONE, Job, current_job
 from fast_trainer.loading._building import check_gpu_sampler, open_stream
-from fast_trainer.loading._device import usable_device
 from fast_trainer.loading._stream import BatchStream
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.sampling._first_hop import chosen_fusion

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._options import flag_name
 from fast_trainer.data._dataset import Dataset, data_of
 from fast_trainer.distributed._job import Job
 from fast_trainer.loading._building import check_same_dataset
-from fast_trainer.loading._device import usable_device
 from fast_trainer.training.loop._config import FREE_BY_RANK
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import PathLike
 from fast_trainer.core._tensor_files import load_tensors, save_tensors
@@ -16,7 +17,6 @@ from fast_trainer.distributed._environment import restarted_job_began
 from fast_trainer.distributed._job import Job, current_job
 from fast_trainer.distributed._joining import job_from_environment
 from fast_trainer.distributed._launch import launch, must_launch
-from fast_trainer.loading._device import usable_device
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.training._problem import Problem
 from fast_trainer.training.loop._loop import Loop, Trial

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fast_trainer.core._devices import usable_device
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.distributed._job import current_job
-from fast_trainer.loading._device import usable_device
 from fast_trainer.vision._layers import Layer
 from fast_trainer.vision._profile import LayerTimes, Link
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._options import whole
 from fast_trainer.distributed._job import current_job
 from fast_trainer.distributed._launch import launch, threads_of_a_rank
-from fast_trainer.loading._device import usable_device
 from fast_trainer.training.loop._torch_state import torch_settings
 from fast_trainer.vision._config import PlanConfig
 from fast_trainer.vision._costs import Costs

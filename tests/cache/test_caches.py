@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-from fast_trainer.cache._planner import FetchPlanner
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fast_trainer as ft
+from fast_trainer.cache._access import access_probability
+from fast_trainer.cache._planner import FetchPlanner
 from fast_trainer.cache._ranking import highest_first, ranking_of
 from fast_trainer.core._book import RangePartitionBook
-from fast_trainer.sampling._access import access_probability
 from tests.cache.slow_caches import slow_misses, slow_vip
 from tests.helpers import from_edges, sampled_nodes, workload_of
 

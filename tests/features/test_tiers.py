@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import fast_trainer as ft
+from fast_trainer.core._stages import Stages
 from fast_trainer.data import _arrays
-from fast_trainer.features._stages import Stages
 from tests.helpers import all_features, as_lists, needs_gpu, partitioned, random_dataset, write_subgraphs
 from tests.ranks import own_copy, place, refusal
 

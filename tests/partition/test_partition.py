@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import fast_trainer as ft
+from fast_trainer.cache._access import access_probability
 from fast_trainer.data import _arrays
 from fast_trainer.data._describe import describe
 from fast_trainer.partition import _multilevel, _renumbering
-from fast_trainer.sampling._access import access_probability
 from tests.helpers import (
     COMMAND,
     all_features,

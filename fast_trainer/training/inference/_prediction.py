@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._files import check_file_target, staged_file
 from fast_trainer.core._tensor_files import load_tensors
@@ -18,7 +19,6 @@ from fast_trainer.data._arrays import NpyWriter, write_npy
 from fast_trainer.data._dataset import Dataset, check_dataset, data_of, fingerprint_of, path_of
 from fast_trainer.distributed._job import current_job
 from fast_trainer.distributed._launch import launch, must_launch
-from fast_trainer.loading._device import usable_device
 from fast_trainer.models._pipeline_spec import PIPELINE
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.training._building import build_learner
