@@ -15,6 +15,8 @@ NO_CLASS = -1
 
 @dataclass(frozen=True, eq=False)
 class Labels:
+    """The label of every example, with the task that says how to read it."""
+
     values: np.ndarray
     """multiclass, binary: int64 [examples], NO_CLASS where missing.
     multilabel: float32 [examples, labels] of 0, 1 or NaN.

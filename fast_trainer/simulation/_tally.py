@@ -8,6 +8,8 @@ from fast_trainer import _native
 
 @dataclass(frozen=True)
 class Costs:
+    """The bytes of each thing that crosses the link, and the link's speed."""
+
     row_bytes: int
     sum_bytes: int
     id_bytes: int

@@ -23,6 +23,8 @@ Rows = list[list[str]]
 
 @dataclass(frozen=True)
 class Layout:
+    """How a text table is written, as its first lines show."""
+
     delimiter: str
     width: int
     """Without the empty columns that a trailing delimiter makes."""

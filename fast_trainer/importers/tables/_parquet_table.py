@@ -15,6 +15,8 @@ _READ_BUFFER_BYTES = 1 << 16
 
 
 class ParquetTable(Table):
+    """A table in a Parquet file."""
+
     has_header = True
     line_word = "row"
 

@@ -36,6 +36,8 @@ class Expectation:
 
 
 class Chunk(NamedTuple):
+    """Some consecutive rows of a table, in the columns that were asked for."""
+
     columns: list[pa.Array]
     lines: np.ndarray
     """Where each row is in the file, counted from 1."""
@@ -45,6 +47,8 @@ class Chunk(NamedTuple):
 
 
 class Table:
+    """A table in a user's file, which is read a chunk at a time."""
+
     path: Path
     names: list[str]
     """Positions as text where there is no header."""

@@ -99,6 +99,8 @@ def open_text(path: Path) -> Iterator[TextStream]:
 
 
 class Record(NamedTuple):
+    """One row's cells, and the line on which it is found."""
+
     line: int
     cells: list[str]
 

@@ -47,6 +47,8 @@ def _head(stream: TextStream) -> list[str]:
 
 
 class TextTable(Table):
+    """A table in a delimited text file."""
+
     def __init__(self, path: Path, expected: Expectation) -> None:
         with open_text(path) as stream:
             head = _head(stream)
