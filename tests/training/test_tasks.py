@@ -107,7 +107,9 @@ def test_subgraphs_are_sampled_apart_and_their_members_marked():
 
 @pytest.mark.parametrize(("pooling", "expected"), [("sum", [-4, 5]), ("mean", [-2, 5]), ("max", [-1, 5])])
 def test_pooling(pooling, expected):
-    pooled = SubgraphReadout(pooling, 1, 1).pool(torch.tensor([[-1.0], [-3], [5]]), torch.tensor([0, 2, 3]))
+    pooled = SubgraphReadout(pooling, 1, 1).pool(
+        torch.tensor([[-1.0], [-3], [5]]), ft.Batch(seed_ptr=torch.tensor([0, 2, 3]))
+    )
     assert pooled[:, 0].tolist() == expected
 
 
