@@ -1,4 +1,9 @@
-// Builds the device's kernels from raw addresses, and runs them on a GPU or in a loop on the host.
+// Builds a kernel from a flat list of Python values, and hands it to a runtime.
+#include <nanobind/stl/string.h>
+
+#include <map>
+#include <string>
+
 #include "binding_support.h"
 #include "cuda/kernels.h"
 
@@ -7,93 +12,90 @@ namespace {
 
 using namespace device;
 
+// Becomes any one scalar field of a kernel. A pointer is None or (address, bytes of an item).
+struct Field {
+  nb::handle value;
+
+  template <class T>
+    requires std::is_scalar_v<T>
+  operator T() const {
+    if constexpr (std::is_pointer_v<T>) {
+      if (value.is_none()) return nullptr;
+      const auto [address, item_size] = nb::cast<std::tuple<uintptr_t, size_t>>(value);
+      if constexpr (!std::is_void_v<std::remove_pointer_t<T>>) {
+        if (item_size != sizeof(std::remove_pointer_t<T>)) throw nb::type_error("A kernel got a tensor of another type.");
+      }
+      return reinterpret_cast<T>(address);
+    } else {
+      return nb::cast<T>(value);
+    }
+  }
+};
+
+#pragma GCC diagnostic ignored "-Wmissing-braces"
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
+template <class Kernel, class... Fields>
+constexpr size_t count_fields() {
+  if constexpr (requires { Kernel{Fields{}..., Field{}}; }) {
+    return count_fields<Kernel, Fields..., Field>();
+  } else {
+    return sizeof...(Fields);
+  }
+}
+
+const Runtime& runtime_of(const nb::capsule& capsule) {
+  const void* const runtime = PyCapsule_GetPointer(capsule.ptr(), kRuntimeName);
+  if (!runtime) throw nb::python_error();
+  return *static_cast<const Runtime*>(runtime);
+}
+
 void check(const char* error) {
   if (error) throw std::runtime_error(std::string("CUDA: ") + error);
 }
 
-struct Kernels {
-  const Runtime* runtime;  // absent, the host does the work
-  int device;
-  void* stream;
-
-  void run(int64_t count, const Kernel& kernel) const {
-    if (runtime) return check(runtime->launch(kernel, count, device, stream));
-    // Backwards, so that a kernel which relied on the order of its elements would fail here too.
-    std::visit(
-        [count](const auto& element) {
-          for (int64_t i = count; i-- > 0;) element(i);
-        },
-        kernel);
-  }
-
-  nb::ndarray<nb::numpy, uint8_t> pinned(size_t bytes) const {
-    if (!runtime) return to_numpy<uint8_t>(BufferPool(0).acquire(bytes));
-    void* memory = nullptr;
-    check(runtime->allocate_pinned(&memory, bytes, device));
-    using Owner = std::shared_ptr<void>;
-    const nb::capsule owner(new Owner(memory, runtime->free_pinned),
-                            [](void* held) noexcept { delete static_cast<Owner*>(held); });
-    return {memory, {bytes}, owner};
-  }
-};
-
-template <class Field>
-using Argument = std::conditional_t<std::is_pointer_v<Field>, uintptr_t, Field>;
-
-template <class Field>
-Field field_from(const Argument<Field>& argument) {
-  if constexpr (std::is_pointer_v<Field>) {
-    return reinterpret_cast<Field>(argument);
-  } else {
-    return argument;
-  }
+template <class Kernel, KernelId kId>
+void launch(const Runtime& runtime, int64_t count, int device, void* stream, const nb::list& fields) {
+  constexpr size_t kNumFields = count_fields<Kernel>();
+  if (fields.size() != kNumFields) throw nb::type_error("A kernel got the wrong number of fields.");
+  const Kernel kernel = [&]<size_t... kAt>(std::index_sequence<kAt...>) {
+    return Kernel{Field{PyList_GET_ITEM(fields.ptr(), kAt)}...};
+  }(std::make_index_sequence<kNumFields>());
+  nb::gil_scoped_release unlocked;
+  check(runtime.launch(kId, &kernel, count, device, stream));
 }
 
-template <class Record, class... Fields>
-void bind_record(nb::module_& m, const char* name) {
-  nb::class_<Record>(m, name).def("__init__", [](Record* record, Argument<Fields>... fields) {
-    new (record) Record{field_from<Fields>(fields)...};
-  });
-}
+#define FT_LAUNCHER(Name) {#Name, launch<Name, KernelId::k##Name>},
+const std::map<std::string, decltype(&launch<Relabel, KernelId::kRelabel>)> kLaunchers{FT_KERNELS(FT_LAUNCHER)};
 
-template <class Element, class... Fields>
-void bind_kernel(nb::class_<Kernels>& kernels, const char* name) {
-  kernels.def(
-      name,
-      [](const Kernels& self, int64_t count, Argument<Fields>... fields) {
-        self.run(count, Element{field_from<Fields>(fields)...});
-      },
-      Unlocked());
+nb::ndarray<nb::numpy, uint8_t> pinned(const nb::capsule& capsule, size_t bytes, int device) {
+  const Runtime& runtime = runtime_of(capsule);
+  void* memory = nullptr;
+  check(runtime.allocate_pinned(&memory, bytes, device));
+  using Owner = std::shared_ptr<void>;
+  const nb::capsule owner(new Owner(memory, runtime.free_pinned),
+                          [](void* held) noexcept { delete static_cast<Owner*>(held); });
+  return {memory, {bytes}, owner};
 }
 
 }  // namespace
 
 void bind_device(nb::module_& m) {
-  using Longs = int64_t*;
-  using Words = uint32_t*;
-  bind_record<Topology, Longs, void*, bool>(m, "DeviceTopology");
-  bind_record<Weighting, float*, float*>(m, "DeviceWeighting");
-  bind_record<Tiers, void*, void*, void*, void*, Longs, int64_t, int64_t, int64_t, Widening>(m, "DeviceTiers");
-
-  nb::class_<Kernels> kernels(m, "Kernels");
-  kernels.def(
-      "__init__",
-      [](Kernels* self, std::optional<nb::capsule> runtime, int device, uintptr_t stream) {
-        void* const table = runtime ? PyCapsule_GetPointer(runtime->ptr(), kRuntimeName) : nullptr;
-        if (runtime && !table) throw nb::python_error();
-        new (self) Kernels{static_cast<const Runtime*>(table), device, reinterpret_cast<void*>(stream)};
+  m.def(
+      "host_runtime",
+      [](uintptr_t address) {
+        void* const runtime = address ? reinterpret_cast<void*>(address) : const_cast<Runtime*>(&kHostRuntime);
+        return nb::steal(PyCapsule_New(runtime, kRuntimeName, nullptr));
       },
-      "runtime"_a.none(), "device"_a, "stream"_a);
-  kernels.def("pinned", &Kernels::pinned, "size"_a);
-  bind_kernel<CountDraws, Topology, Hop, Longs, Longs>(kernels, "count_draws");
-  bind_kernel<DrawSources, Topology, Hop, Weighting, Longs, Longs, Longs, uint64_t*, float*>(kernels, "draw_sources");
-  bind_kernel<PlaceSeeds, Longs, Words>(kernels, "place_seeds");
-  bind_kernel<MarkNew, Longs, Words, Words>(kernels, "mark_new");
-  bind_kernel<CountMarks, Words, Longs>(kernels, "count_marks");
-  bind_kernel<AppendNew, Words, Longs, int64_t, Longs, Words>(kernels, "append_new");
-  bind_kernel<Relabel, Longs, Words>(kernels, "relabel");
-  bind_kernel<GatherRows, Tiers, Longs, float*>(kernels, "gather_rows");
-  bind_kernel<ReduceRows, Tiers, Longs, Longs, float*, bool, float*>(kernels, "reduce_rows");
+      "address"_a = 0);
+  m.def("pinned", &pinned, "runtime"_a, "size"_a, "device"_a);
+  m.def(
+      "launch",
+      [](const nb::capsule& runtime, const std::string& name, int64_t count, int device, uintptr_t stream,
+         const nb::list& fields) {
+        kLaunchers.at(name)(runtime_of(runtime), count, device, reinterpret_cast<void*>(stream), fields);
+      },
+      "runtime"_a, "name"_a, "count"_a, "device"_a, "stream"_a, "fields"_a);
 }
 
 }  // namespace ft

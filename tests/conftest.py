@@ -1,3 +1,5 @@
+import ctypes
+import os
 import signal
 
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import settings
 
 from fast_trainer import _native
 from fast_trainer.cli._main import main
+from fast_trainer.core._kernels import host_as_gpu
 from tests.ranks import RankPool
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.
@@ -67,6 +70,31 @@ def each_instruction_set(request):
         yield
     finally:
         _native.limit_instructions(_native.Instructions.avx512)
+
+
+@pytest.fixture(scope="session")
+def host_runtime():
+    """The host's loop over the kernels. `make sanitize` names a build of it that has the sanitizers."""
+    if path := os.environ.get("FT_TEST_KERNELS"):
+        address_of = ctypes.CDLL(path).ft_host_runtime
+        address_of.restype = ctypes.c_void_p
+        return _native.host_runtime(address_of())
+    return _native.host_runtime()
+
+
+@pytest.fixture
+def host_gpu(host_runtime):
+    """The CPU takes a GPU's paths, and the host runs the kernels' elements in a shuffled order."""
+    with host_as_gpu(host_runtime):
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    """Each device that runs the kernels: the host in a GPU's place, and a real GPU."""
+    if request.param == "cpu":
+        request.getfixturevalue("host_gpu")
+    return request.param
 
 
 @pytest.fixture(scope="session")

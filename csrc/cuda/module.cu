@@ -32,10 +32,10 @@ struct Launcher {
 
 const char* text_of(cudaError_t error) { return error == cudaSuccess ? nullptr : cudaGetErrorString(error); }
 
-const char* launch(const Kernel& kernel, int64_t count, int device, void* stream) {
+const char* launch(KernelId id, const void* kernel, int64_t count, int device, void* stream) {
   if (const char* error = text_of(cudaSetDevice(device))) return error;
   // An empty grid is an error.
-  if (count > 0) std::visit(Launcher{count, static_cast<cudaStream_t>(stream)}, kernel);
+  if (count > 0) visit_kernel(id, kernel, Launcher{count, static_cast<cudaStream_t>(stream)});
   return text_of(cudaGetLastError());
 }
 

@@ -1,4 +1,5 @@
 import contextlib
+from collections.abc import Generator
 
 import numpy as np
 import torch
@@ -6,12 +7,14 @@ from torch import Tensor
 
 from fast_trainer import _native
 from fast_trainer.core._batch import map_tensors
+from fast_trainer.core._generators import mapped
+from fast_trainer.core._kernels import launch
 from fast_trainer.data._arrays import rows_per_chunk
 from fast_trainer.data._features import Features
 from fast_trainer.features._host import HostStore
 from fast_trainer.features._store import LocalStore, Read
 from fast_trainer.sampling._first_hop import FirstHop
-from fast_trainer.sampling._gpu import Gpu, address, mismatch
+from fast_trainer.sampling._gpu import Gpu, KernelMismatch, readable_on
 from fast_trainer.sampling._sample import Rows
 
 
@@ -33,7 +36,11 @@ class GpuStore(LocalStore):
         with gpu.working():
             self._resident = self._filled(gpu.empty(len(hottest) * features.row_bytes, dtype=torch.uint8), hottest)
             self._pinned = self._filled(gpu.pinned(len(others) * features.row_bytes), others)
-            self._place_of = gpu.readable(place_of) if len(hottest) else None
+            self._place_of = readable_on(gpu.device, place_of) if len(hottest) else None
+
+    def rows(self, reads: Generator[Read, None, None], num_reads: int) -> Generator[Rows, None, None]:
+        """It only queues work for the GPU, so a thread would gain nothing."""
+        return mapped(self.timed_gather, reads)
 
     def working(self) -> contextlib.AbstractContextManager[None]:
         return self._gpu.working()
@@ -55,19 +62,18 @@ class GpuStore(LocalStore):
     def _gather(self, read: Read) -> Rows:
         gpu, width, remote = self._gpu, self._features.width, read.remote
         cache, fetched = (None, None) if remote is None else (remote.cache, remote.fetched)
-        tiers = _native.DeviceTiers(
-            *map(address, (self._resident, self._pinned, cache, fetched, self._place_of)),
+        tiers = (
+            (self._resident, self._pinned, cache, fetched, self._place_of),
             self._num_own,
             0 if cache is None else len(cache),
             width,
             _native.Widening[self._features.widening],
         )
         x, sums = gpu.empty(len(read.rows), width, dtype=torch.float32), None
-        gpu.kernels.gather_rows(x.numel(), tiers, address(read.rows), address(x))
+        launch("GatherRows", gpu.device, x.numel(), tiers, read.rows, x)
         if self._first_hop is not None and read.fused is not None:
             sums, indptr, mean = torch.empty_like(x), read.fused.indptr, self._first_hop.kind == "mean"
-            arrays = map(address, (indptr, read.source_rows, read.fused.weights))
-            gpu.kernels.reduce_rows(x.numel(), tiers, *arrays, mean, address(sums))
+            launch("ReduceRows", gpu.device, x.numel(), tiers, indptr, read.source_rows, read.fused.weights, mean, sums)
             if remote is not None and len(remote.sums):
                 counts = indptr.diff()[remote.summed, None] if mean else 1
                 sums.index_add_(0, remote.summed, remote.sums / counts)
@@ -85,8 +91,8 @@ class GpuStore(LocalStore):
 
 def _compare(found: Rows, expected: Rows) -> None:
     if not torch.equal(found.x.cpu(), expected.x.float()):
-        raise mismatch("its features")
+        raise KernelMismatch("its features")
     if found.aggregate is not None and expected.aggregate is not None:
         sums = expected.aggregate.numpy()
         if not np.allclose(found.aggregate.cpu().numpy(), sums, 1e-4, 1e-5 * np.abs(sums).max(initial=0)):
-            raise mismatch("its first hop's sums")
+            raise KernelMismatch("its first hop's sums")

@@ -10,8 +10,10 @@ import xxhash
 from fast_trainer.cache._choice import CacheChoice
 from fast_trainer.cache._ranking import hottest_local
 from fast_trainer.core._errors import InputError
+from fast_trainer.core._kernels import has_kernels
 from fast_trainer.data._dataset import Dataset, fingerprint_of
 from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import EdgeType
 from fast_trainer.distributed._job import Job
 from fast_trainer.features._exchange import FeatureExchange
 from fast_trainer.features._gpu import GpuStore
@@ -21,9 +23,10 @@ from fast_trainer.features._resident import ResidentStore
 from fast_trainer.features._store import FeatureStore, LocalStore
 from fast_trainer.loading._device import DevicePrefetcher
 from fast_trainer.loading._stream import BatchStream
-from fast_trainer.sampling import _gpu
 from fast_trainer.sampling._config import SamplingConfig
+from fast_trainer.sampling._device_graph import DeviceGraph
 from fast_trainer.sampling._first_hop import FirstHop
+from fast_trainer.sampling._gpu import Gpu, check_kernels
 from fast_trainer.sampling._gpu_sampler import GpuSampler
 from fast_trainer.sampling._host_sampler import HostSampler
 from fast_trainer.sampling._step import Steps
@@ -42,6 +45,8 @@ class LoadingOptions:
     device_fraction: float = 0.0
     cache: CacheChoice = CacheChoice()  # noqa: RUF009
     edge_ids: bool = False
+    cuda_graph: bool = False
+    """Whether the GPU sampler replays a CUDA graph."""
 
 
 def open_stream(
@@ -56,7 +61,7 @@ def open_stream(
         raise InputError("fuse needs the features; leave out fuse or features=False.")
     if job.size > 1:
         _check_alike(job, dataset, workload, {"features": features, "fuse": fuse, "prefetch > 0": prefetch > 0})
-    gpu, marks_seeds = _gpu.Gpu(device) if options.sampler == "cuda" else None, data.examples.marks_seeds
+    gpu, marks_seeds = Gpu(device) if options.sampler == "cuda" else None, data.examples.marks_seeds
     stores: dict[str, FeatureStore] = {}
     for name, inputs in data.model_inputs.items() if features else ():
         parts = inputs.book.parts_of(job.rank, job.size) if workload.fetches else range(len(inputs.book))
@@ -74,7 +79,8 @@ def open_stream(
     if gpu is None:
         return host_stream(data, workload, len(workload.fanouts), stores, options, first_hop)
     prefetcher = DevicePrefetcher(device, options.device_prefetch, sampled_there=True)
-    return BatchStream(workload, GpuSampler(gpu, data, first_hop), stores, prefetcher, edge_ids=options.edge_ids)
+    sampler = GpuSampler(gpu, data, first_hop, prefetch, options.cuda_graph)
+    return BatchStream(workload, sampler, stores, prefetcher, edge_ids=options.edge_ids, on_device=_on(device, data))
 
 
 def host_stream(
@@ -90,14 +96,20 @@ def host_stream(
     sampler = HostSampler(data, num_hops, options.num_threads, options.prefetch, first_hop, table)
     others = {name: store for name, store in stores.items() if store is not table}
     prefetcher = DevicePrefetcher(options.device, options.device_prefetch)
-    marks_seeds = data.examples.marks_seeds
-    return BatchStream(steps, sampler, others, prefetcher, marks_seeds=marks_seeds, edge_ids=options.edge_ids)
+    marks_seeds, on_device = data.examples.marks_seeds, _on(options.device, data)
+    return BatchStream(
+        steps, sampler, others, prefetcher, marks_seeds=marks_seeds, edge_ids=options.edge_ids, on_device=on_device
+    )
+
+
+def _on(device: torch.device, data: GraphData) -> dict[EdgeType, DeviceGraph] | None:
+    return {key: DeviceGraph(edges, device) for key, edges in data.edge_sets.items()} if has_kernels(device) else None
 
 
 def check_gpu_sampler(workload: Workload, device: torch.device) -> None:
     if workload.sampling.replay or workload.sampling.weighted or workload.data.examples.marks_seeds:
         raise InputError("The sampler cuda takes no subgraphs, replay or weighted sampling; choose the sampler cpu.")
-    _gpu.cuda_runtime(device)
+    check_kernels(device)
 
 
 def check_same_dataset(job: Job, dataset: Dataset) -> None:

@@ -68,8 +68,10 @@ class DevicePrefetcher:
         return mapped(self._from_gpu_sampler, parcels) if self._sampled_there else self._copied(parcels)
 
     def _from_gpu_sampler(self, parcel: Parcel) -> Parcel:
-        # Only the labels are still on the host. Without rows, the sampler has already waited for its stream.
-        return self._handed_over(parcel.to(self._device, True), *(rows.ready for rows in parcel.rows.values()))
+        # A copy from memory that is not pinned could wait for the steps that are queued before it.
+        streams = {name: host.pin_memory().to(self._device, non_blocking=True) for name, host in parcel.streams.items()}
+        # The sampler has already waited for its own work.
+        return self._handed_over(parcel._replace(streams=streams), *(rows.ready for rows in parcel.rows.values()))
 
     def _copied(self, parcels: Generator[Parcel, None, None]) -> Generator[Parcel, None, None]:
         stream = torch.cuda.Stream(self._device) if self._overlap else None

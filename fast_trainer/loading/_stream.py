@@ -1,5 +1,6 @@
 from collections import deque
 from collections.abc import Generator, Mapping
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._generators import mapped
 from fast_trainer.core._meter import Meter
-from fast_trainer.data._sets import only
+from fast_trainer.data._sets import EdgeType, only
 from fast_trainer.features._store import FeatureStore, Read
 from fast_trainer.loading._device import DevicePrefetcher, Parcel
-from fast_trainer.sampling._block import Block, with_aggregate
+from fast_trainer.sampling._block import Block, with_aggregate, with_extras
+from fast_trainer.sampling._device_graph import DeviceExtras, DeviceGraph
 from fast_trainer.sampling._sample import Rows, Sample, SampledHop, Sampler
 from fast_trainer.sampling._step import Step, Steps
 
@@ -35,7 +37,10 @@ class BatchStream:
         *,
         marks_seeds: bool = False,
         edge_ids: bool = False,
+        on_device: Mapping[EdgeType, DeviceGraph] | None = None,
     ) -> None:
+        """With `on_device`, blocks look up their nodes' degrees and norms there."""
+        self.on_device = on_device
         self.steps, self.sampler, self.stores, self.prefetcher, self.meter = steps, sampler, stores, prefetcher, Meter()
         self._marks_seeds, self._edge_ids = marks_seeds, edge_ids
 
@@ -70,14 +75,15 @@ class BatchStream:
         self.meter.add(sample.meter)
         if not sample.meter.traffic:
             self.meter.traffic["local_rows"] += sum(len(sample.reads(node_set)) for node_set in sample.nodes)
-        for draws, hops in zip(step.hops, sample.hops, strict=True):
+        for number, hops in enumerate(sample.hops):
             blocks = {}
             for key, hop in hops.items():
                 assert self.sampler is not None
                 num_dst = len(hop.indptr) - 1
                 indices, num_src = (hop.indices, hop.num_sources) if isinstance(hop, SampledHop) else (None, num_dst)
-                extras = self.sampler.extras(key, draws[key], sample.nodes[key.source][:num_src], num_dst)
-                blocks[key] = Block(hop.indptr, indices, num_src, extras, self._edge_ids)
+                blocks[key] = Block(
+                    hop.indptr, indices, num_src, self.sampler.extras(sample, number, key), self._edge_ids
+                )
             layers.append(blocks)
         labels = {} if step.seeds.y is None else {"y": torch.from_numpy(step.seeds.y)}
         streams = labels | {"seed_ptr": torch.from_numpy(step.seeds.seed_ptr)}
@@ -90,6 +96,11 @@ class BatchStream:
         for key, block in parcel.layers[0].items() if parcel.layers and parcel.rows else ():
             if (sums := parcel.rows[key.source].aggregate) is not None:
                 parcel.layers[0][key] = with_aggregate(block, sums)
+        for blocks in parcel.layers if self.on_device else ():
+            assert self.on_device is not None
+            for key, block in blocks.items():
+                sources = parcel.nodes[key.source][: block.num_src]
+                blocks[key] = with_extras(block, partial(DeviceExtras, self.on_device[key], sources, block.num_dst))
         x = {"x": _flat({name: _x_of(rows) for name, rows in parcel.rows.items()})} if parcel.rows else {}
         sizes = dict(zip(("batch_size", "global_batch_size"), parcel.sizes, strict=True))
         return Batch(n_id=_flat(parcel.nodes), **x, **parcel.streams, **sizes, blocks=list(map(_flat, parcel.layers)))

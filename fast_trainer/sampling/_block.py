@@ -1,6 +1,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Protocol, get_args
 
@@ -59,6 +59,9 @@ class Block:
     _extras: Extras
     _unpacks_edge_ids: bool = False
     _aggregate: Tensor | None = None
+    _is_padded: bool = False
+    """In a captured step, the arrays have a fixed room. The padding destinations have no edges in `indptr`. The padding
+    edges, from `indptr[-1]` on, lead from the last source to the last destination, which are padding too."""
 
     @property
     def indptr(self) -> Tensor:
@@ -141,12 +144,15 @@ class Block:
 
     @cached_property
     def _destinations(self) -> Tensor:
+        if self._is_padded:
+            edges = torch.arange(len(self.indices), device=self.indices.device)
+            return torch.searchsorted(self._indptr[1:-1], edges, right=True)
         return torch.repeat_interleave(self._indptr.diff(), output_size=len(self.indices))
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Block":
         indptr, indices, sums = (t if t is None else change(t) for t in (self._indptr, self._indices, self._aggregate))
         assert indptr is not None
-        return Block(indptr, indices, self._num_src, self._extras, self._unpacks_edge_ids, sums)
+        return replace(self, _indptr=indptr, _indices=indices, _aggregate=sums)
 
 
 def extra_of(block: Block, name: Extra) -> Tensor:
@@ -163,4 +169,9 @@ def destinations_of(block: Block) -> Tensor:
 
 def with_aggregate(block: Block, aggregate: Tensor) -> Block:
     """The block as a fused one."""
-    return Block(block.indptr, None, block.num_dst, block._extras, block._unpacks_edge_ids, aggregate)
+    return replace(block, _indices=None, _num_src=block.num_dst, _aggregate=aggregate)
+
+
+def with_extras(block: Block, wrap: Callable[[Extras], Extras]) -> Block:
+    """The block with another handle, which may fall back on the old one."""
+    return replace(block, _extras=wrap(block._extras))

@@ -1,45 +1,36 @@
 import contextlib
-from importlib import import_module
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fast_trainer import _native
 from fast_trainer.core._errors import InputError, TrainingError
+from fast_trainer.core._kernels import has_kernels, is_gpu, pinned_bytes
 from fast_trainer.data._arrays import row_chunks
 
 
-def cuda_runtime(device: torch.device) -> object:
-    """Tests put None in its place, and the host then runs the kernels."""
-    if device.type != "cuda":
+class KernelMismatch(TrainingError):
+    """The CUDA kernels gave another first batch than the host. The argument says what differs."""
+
+    def __str__(self) -> str:
+        difference = f"The first batch from the CUDA kernels differs from the CPU's in {self.args[0]}"
+        return f"{difference}; use --sampler cpu, and report this."
+
+
+def check_kernels(device: torch.device) -> None:
+    if not is_gpu(device):
         raise InputError(f"The sampler is cuda, but the device is {device}; choose a GPU, or the sampler cpu.")
-    try:
-        return import_module("fast_trainer._cuda").runtime
-    except ImportError:
+    if not has_kernels(device):
         raise InputError(
             "This installation has no CUDA kernels; install it again with nvcc on the PATH, or choose the sampler cpu."
-        ) from None
-
-
-def address(tensor: Tensor | None) -> int:
-    assert tensor is None or tensor.is_contiguous()
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def mismatch(what: str) -> TrainingError:
-    return TrainingError(
-        f"The first batch from the CUDA kernels differs from the CPU's in {what}; use --sampler cpu, and report this."
-    )
+        )
 
 
 class Gpu:
-    """One loader's stream and kernels. All of its work is on that stream, so freed tensors are safe to reuse."""
+    """One loader's side stream. All of the loader's work is on it, so torch can safely reuse the tensors it frees."""
 
     def __init__(self, device: torch.device) -> None:
-        runtime, self.device = cuda_runtime(device), device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.kernels = _native.Kernels(runtime, device.index or 0, self._stream.cuda_stream if self._stream else 0)
+        self.device, self._stream = device, torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def working(self) -> contextlib.AbstractContextManager[None]:
         """Enter it on each thread, and never across a yield."""
@@ -57,12 +48,18 @@ class Gpu:
         return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(self.device, copy=True)
 
     def pinned(self, size: int) -> Tensor:
-        return torch.from_numpy(self.kernels.pinned(size))
+        return pinned_bytes(size, self.device)
 
-    def readable(self, values: np.ndarray) -> Tensor:
-        """A vector's bytes: on the device if they take under half of its free memory, else read over the bus."""
-        fits = self._stream is not None and values.nbytes < torch.cuda.mem_get_info(self.device)[0] // 2
-        copy = self.empty(values.nbytes, dtype=torch.uint8) if fits else self.pinned(values.nbytes)
-        for start, chunk in row_chunks(values.view(np.uint8)):
-            copy[start : start + len(chunk)] = torch.from_numpy(chunk.copy())
-        return copy
+
+def fits_on(device: torch.device, num_bytes: int) -> bool:
+    """Whether so much takes under half of the device's free memory."""
+    return device.type != "cuda" or num_bytes < torch.cuda.mem_get_info(device)[0] // 2
+
+
+def readable_on(device: torch.device, values: np.ndarray) -> Tensor:
+    """A copy of a vector that kernels can read: on the device if it fits, else in pinned memory."""
+    size, dtype = values.nbytes, torch.from_numpy(np.zeros(0, values.dtype)).dtype
+    copy = torch.empty(size, dtype=torch.uint8, device=device) if fits_on(device, size) else pinned_bytes(size, device)
+    for start, chunk in row_chunks(values.view(np.uint8)):
+        copy[start : start + len(chunk)] = torch.from_numpy(chunk.copy())
+    return copy.view(dtype) if size else copy.new_empty(0, dtype=dtype)

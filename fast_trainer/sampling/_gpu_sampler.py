@@ -1,118 +1,139 @@
+import threading
 import time
-from collections.abc import Generator, Iterable
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from itertools import chain, islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fast_trainer import _native
-from fast_trainer.core._errors import InputError
+from fast_trainer.core import _capture
+from fast_trainer.core._errors import first_line
 from fast_trainer.core._meter import Meter
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._sets import EdgeType, only
-from fast_trainer.sampling._block import Extras, HostExtras
+from fast_trainer.sampling._block import Extras
+from fast_trainer.sampling._device_graph import DeviceGraph, RedrawnEdges
 from fast_trainer.sampling._first_hop import FirstHop
-from fast_trainer.sampling._gpu import Gpu, address, mismatch
+from fast_trainer.sampling._gpu import Gpu, KernelMismatch
+from fast_trainer.sampling._gpu_buffers import SampleBuffers
 from fast_trainer.sampling._host_sampler import HostSampler
-from fast_trainer.sampling._sample import FusedHop, Sample, SampledHop
-from fast_trainer.sampling._step import Hop, Step
+from fast_trainer.sampling._room import BATCHES_SEEN_AHEAD, Room
+from fast_trainer.sampling._sample import Sample, SampledHop
+from fast_trainer.sampling._step import Step
 
-_UNPLACED = -1
-_MOST_NODES = 2**32 - 2
+_MOST_AHEAD = 2
+
+
+class _Launched(NamedTuple):
+    """A sample that the GPU may still be making."""
+
+    step: Step
+    buffers: SampleBuffers
+    results: Tensor
+    sizes: Tensor
+    """On the host, and valid after `done`."""
+    done: torch.cuda.Event | None
 
 
 class GpuSampler:
-    """Samples with the CUDA kernels. It gives the host's samples bit for bit, and checks that on the first."""
+    """Samples with the CUDA kernels, a few steps ahead, so that a sample's sizes are there before the host needs them.
 
-    def __init__(self, gpu: Gpu, data: GraphData, first_hop: FirstHop | None) -> None:
-        self._gpu, self._data, self._first_hop, self._is_checked = gpu, data, first_hop, False
-        graph = data.graph
-        graph.check()
-        weighting = (None, None) if first_hop is None else (first_hop.edge_weights, first_hop.source_scale)
-        with gpu.working():
-            self._position_of = gpu.empty(graph.num_nodes, dtype=torch.int32).fill_(_UNPLACED)
-            self._marks = gpu.empty(graph.num_nodes // 32 + 1, dtype=torch.int32).zero_()
-            self._arrays = [None if a is None else gpu.readable(a) for a in (graph.indptr, graph.indices, *weighting)]
-        indptr, indices, *weights = map(address, self._arrays)
-        self._topology = _native.DeviceTopology(indptr, indices, graph.indices.itemsize == 8)
-        self._weighting = _native.DeviceWeighting(*weights) if any(weights) else None
+    The first steps are sampled on the host too. They decide the buffers' room, and the kernels must match them bit
+    for bit. With `graphed`, a sample is one replay of a CUDA graph.
+    """
+
+    def __init__(self, gpu: Gpu, data: GraphData, first_hop: FirstHop | None, prefetch: int, graphed: bool) -> None:
+        self._gpu, self._data, self._first_hop, self._graphed = gpu, data, first_hop, graphed
+        self._graph, self._ahead = DeviceGraph(data.graph, gpu.device), min(prefetch, _MOST_AHEAD)
+        self._buffers: SampleBuffers | None = None
+        self._fill: Callable[[], None]
+        data.graph.check()
 
     def samples(self, steps: Iterable[Step]) -> Generator[Sample, None, None]:
-        yield from map(self._checked_sample, steps)
+        remaining, launched = iter(steps), deque[_Launched]()
+        first = list(islice(remaining, BATCHES_SEEN_AHEAD if self._buffers is None else 0))
+        if first:
+            self._make_room(first)
+        for step in chain(first, remaining):
+            launched.append(self._launch(step))
+            if len(launched) > self._ahead:
+                yield self._finished(launched.popleft())
+        while launched:
+            yield self._finished(launched.popleft())
 
-    def extras(self, edge_type: EdgeType, draw: Hop, sources: Tensor, num_dst: int) -> Extras:
+    def extras(self, sample: Sample, hop: int, edge_type: EdgeType) -> Extras:
+        edges, nodes = sample.hops[hop][edge_type], sample.nodes[edge_type.target]
+        num_edges = len(edges.indices) if isinstance(edges, SampledHop) else len(edges.reads) - len(nodes)
+        draw, destinations = sample.step.hops[hop][edge_type], nodes[: len(edges.indptr) - 1]
+        return RedrawnEdges(self._graph, draw, destinations, edges.indptr, num_edges)
+
+    def _make_room(self, steps: list[Step]) -> None:
+        """Sets up buffers that hold these steps and all earlier ones, and checks them against the host."""
+        expected = list(HostSampler(self._data, len(steps[0].hops), first_hop=self._first_hop).samples(steps))
+        room = Room.around(chain(map(Room.used_by, expected), [self._buffers.room] if self._buffers else []))
         with self._gpu.working():
-            return HostExtras(self._data.edge_sets[edge_type], draw, sources.cpu().numpy(), num_dst)
+            buffers = SampleBuffers(self._graph, room, list(map(only, steps[0].hops)), self._first_hop)
+        self._buffers, self._fill = buffers, buffers.sample
+        try:
+            self._compare(expected[0])
+        except BaseException:
+            self._buffers = None
+            raise
+        # While a capture is under way, no other thread may draw random numbers, and the model does.
+        if self._graphed and threading.current_thread() is threading.main_thread():
+            try:
+                with self._gpu.working():
+                    self._fill = _capture.capture(buffers.sample, self._gpu.device)
+                self._compare(expected[-1])
+            except RuntimeError as error:
+                warnings.warn(f"The GPU sampler runs without a CUDA graph: {first_line(error)}", stacklevel=1)
+                self._graphed = False
+                self._make_room(steps)
 
-    def _checked_sample(self, step: Step) -> Sample:
+    def _launch(self, step: Step) -> _Launched:
+        buffers, seeds = self._buffers, only(step.seeds.nodes)
+        assert buffers is not None
+        if len(seeds) >= buffers.room.nodes[0]:
+            self._make_room([step])
+            return self._launch(step)
+        inputs = torch.from_numpy(buffers.inputs_for(seeds, list(map(only, step.hops))))
         with self._gpu.working():
             try:
-                sample = self._sample(step)
+                buffers.inputs[: len(inputs)].copy_(inputs.pin_memory() if buffers.inputs.is_cuda else inputs, True)
+                self._fill()
             except BaseException:
-                self._position_of.fill_(_UNPLACED)
-                self._marks.zero_()
+                self._buffers = None  # An interrupted sample leaves its nodes marked.
                 raise
-            if not self._is_checked:
-                self._compare_with_host(sample)
-                self._is_checked = step.seeds.num_examples > 0
+            results = buffers.results.clone()
+            sizes = buffers.sizes_in(results).to("cpu", non_blocking=True)
+            return _Launched(step, buffers, results, sizes, self._gpu.work_so_far())
+
+    def _finished(self, launched: _Launched) -> Sample:
+        started = time.perf_counter()
+        while (sample := self._if_it_fitted(launched)) is None:
+            if launched.buffers is self._buffers:
+                self._make_room([launched.step])
+            launched = self._launch(launched.step)
+        sample.meter.seconds["sample"] += time.perf_counter() - started
         return sample
 
-    def _sample(self, step: Step) -> Sample:
-        started, gpu, draws = time.perf_counter(), self._gpu, list(map(only, step.hops))
-        nodes, hops = gpu.upload(only(step.seeds.nodes)), list[SampledHop | FusedHop]()
-        gpu.kernels.place_seeds(len(nodes), address(nodes), address(self._position_of))
-        for draw in draws if self._first_hop is None else draws[:-1]:
-            indptr, sources, _ = self._draw(nodes, draw, None)
-            nodes = self._relabel(nodes, sources)
-            hops.append(SampledHop(indptr, sources, len(nodes)))
-        if self._first_hop is not None:
-            indptr, sources, weights = self._draw(nodes, draws[-1], self._weighting)
-            hops.append(FusedHop(indptr, torch.cat([nodes, sources]), weights, draws[-1]))
-        self._position_of.index_fill_(0, nodes, _UNPLACED)
-        if done := gpu.work_so_far():
+    def _if_it_fitted(self, launched: _Launched) -> Sample | None:
+        step, buffers, results, sizes, done = launched
+        if done is not None:
             done.synchronize()
+        if not buffers.room.holds(used := buffers.used(sizes.tolist())):
+            return None
+        nodes, hops = buffers.unpacked(results, used, only(step.hops[-1]))
         by_set = [dict.fromkeys(self._data.edge_sets, hop) for hop in hops]
-        meter = Meter(sample=time.perf_counter() - started)
-        return Sample(step, dict.fromkeys(self._data.node_sets, nodes), by_set, {}, meter)
+        return Sample(step, dict.fromkeys(self._data.node_sets, nodes), by_set, {}, Meter())
 
-    def _draw(
-        self, nodes: Tensor, hop: Hop, weighting: _native.DeviceWeighting | None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        gpu, counts = self._gpu, self._gpu.empty(len(nodes))
-        gpu.kernels.count_draws(len(nodes), self._topology, hop.native(), address(nodes), address(counts))
-        indptr, total = _offsets_of(counts)
-        sources, priorities = gpu.empty(total), gpu.empty(total * hop.labor)
-        weights = None if weighting is None else gpu.empty(total, dtype=torch.float32)
-        arrays = map(address, (nodes, indptr, sources, priorities, weights))
-        gpu.kernels.draw_sources(
-            len(nodes), self._topology, hop.native(), weighting or _native.DeviceWeighting(0, 0), *arrays
-        )
-        return indptr, sources, weights
-
-    def _relabel(self, nodes: Tensor, sources: Tensor) -> Tensor:
-        """Turns `sources` into positions, and returns the longer list of nodes."""
-        gpu, num_words = self._gpu, len(self._marks)
-        marks, position_of, counts = address(self._marks), address(self._position_of), gpu.empty(num_words)
-        gpu.kernels.mark_new(len(sources), address(sources), position_of, marks)
-        gpu.kernels.count_marks(num_words, marks, address(counts))
-        before, num_new = _offsets_of(counts)
-        if len(nodes) + num_new > _MOST_NODES:
-            raise InputError("A batch would hold over 4 billion nodes; lower the batch size or the fanouts.")
-        longer = torch.cat([nodes, gpu.empty(num_new)])
-        gpu.kernels.append_new(num_words, marks, address(before), len(nodes), address(longer), position_of)
-        gpu.kernels.relabel(len(sources), address(sources), position_of)
-        return longer
-
-    def _compare_with_host(self, sample: Sample) -> None:
-        (expected,) = HostSampler(self._data, len(sample.hops), first_hop=self._first_hop).samples([sample.step])
-        if not torch.equal(only(sample.nodes).cpu(), only(expected.nodes)):
-            raise mismatch("its nodes")
+    def _compare(self, expected: Sample) -> None:
+        sample = self._if_it_fitted(self._launch(expected.step))
+        if sample is None or not torch.equal(only(sample.nodes).cpu(), only(expected.nodes)):
+            raise KernelMismatch("its nodes")
         for found, hop in zip(map(only, sample.hops), map(only, expected.hops), strict=True):
             if not torch.equal(found[0].cpu(), hop[0]) or not torch.equal(found[1].cpu(), hop[1]):
-                raise mismatch("its edges")
-
-
-def _offsets_of(counts: Tensor) -> tuple[Tensor, int]:
-    """Reading the total makes this thread wait for its stream."""
-    offsets = counts.new_zeros(len(counts) + 1)
-    torch.cumsum(counts, 0, out=offsets[1:])
-    return offsets, int(offsets[-1])
+                raise KernelMismatch("its edges")

@@ -3,7 +3,6 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fast_trainer import _native
 from fast_trainer.core._generators import mapped
@@ -13,7 +12,7 @@ from fast_trainer.data._sets import EdgeType, only
 from fast_trainer.sampling._block import Extras, HostExtras
 from fast_trainer.sampling._first_hop import FirstHop
 from fast_trainer.sampling._sample import FusedHop, Rows, Sample, SampledHop
-from fast_trainer.sampling._step import Hop, Step
+from fast_trainer.sampling._step import Step
 from fast_trainer.sampling._threads import run_in_order
 
 BATCHES_IN_USE = 4
@@ -52,8 +51,11 @@ class HostSampler:
         """The threads live from the first batch until the generator ends or is closed."""
         return mapped(self._sample, run_in_order(map(self._job, steps), self._num_threads, self._prefetch))
 
-    def extras(self, edge_type: EdgeType, draw: Hop, sources: Tensor, num_dst: int) -> Extras:
-        return HostExtras(self._data.edge_sets[edge_type], draw, sources.numpy(), num_dst)
+    def extras(self, sample: Sample, hop: int, edge_type: EdgeType) -> Extras:
+        edges, nodes = sample.hops[hop][edge_type], sample.nodes[edge_type.source].numpy()
+        sources = nodes[: edges.num_sources] if isinstance(edges, SampledHop) else nodes
+        draw, graph = sample.step.hops[hop][edge_type], self._data.edge_sets[edge_type]
+        return HostExtras(graph, draw, sources, len(edges.indptr) - 1)
 
     def _job(self, step: Step) -> "tuple[Step, _native.Job[_native.PreparedBatch]]":
         hops = [only(hop).native() for hop in step.hops]

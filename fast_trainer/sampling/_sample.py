@@ -80,5 +80,5 @@ class Sampler(Protocol):
 
     def samples(self, steps: Iterable[Step]) -> Generator[Sample, None, None]: ...
 
-    def extras(self, edge_type: EdgeType, draw: Hop, sources: Tensor, num_dst: int) -> Extras:
-        """The handle through which a block looks up degrees, edge ids and weights, if a model asks for them."""
+    def extras(self, sample: Sample, hop: int, edge_type: EdgeType) -> Extras:
+        """The handle through which a hop's block looks up what it does not carry, if a model asks."""

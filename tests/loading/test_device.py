@@ -128,10 +128,9 @@ def test_leaving_early_finishes_copies_and_everything_is_unpinned_in_the_end(mon
     assert cuda.pinned == {}
 
 
-def test_compute_waits_for_rows_that_the_kernels_gathered(monkeypatch):
+def test_compute_waits_for_rows_that_the_kernels_gathered(monkeypatch, host_gpu):
     cuda = MockCuda(monkeypatch)
-    monkeypatch.setattr(_gpu, "cuda_runtime", lambda device: None)
-    monkeypatch.setattr(Parcel, "to", lambda parcel, device, non_blocking: parcel)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: SimpleNamespace(to=lambda *_, **__: tensor))
     loader = ft.Loader(random_dataset(), "train", [3, 3], 40, sampler="cuda")
     loader._stream.prefetcher = DevicePrefetcher(torch.device("cuda", 0), True, sampled_there=True)
     store = loader._stream.stores["node"]

@@ -1,5 +1,6 @@
 """The fused first hop and LABOR, on the CPU and through the CUDA kernels."""
 
+import contextlib
 import importlib.util
 import shutil
 from collections import Counter
@@ -9,7 +10,8 @@ import pytest
 import torch
 
 import fast_trainer as ft
-from fast_trainer.sampling import _gpu
+from fast_trainer.core._kernels import host_as_gpu
+from fast_trainer.sampling._device_graph import DeviceGraph
 from tests.helpers import needs_gpu, partitioned, random_dataset, write_subgraphs
 from tests.ranks import own_copy, refusal
 from tests.sampling import slow_sampler
@@ -58,14 +60,10 @@ def test_a_fused_hop_is_the_sum_over_the_plain_one(each_instruction_set, kind, d
 
 
 def fused_on_a_rank(path, kind, options):
-    before = _gpu.cuda_runtime
-    _gpu.cuda_runtime = lambda device: None
-    try:
+    with host_as_gpu() if "sampler" in options else contextlib.nullcontext():
         loader = assert_fused_equals_plain(own_copy(path), kind, [2, 9], cache="lookahead", cache_window=2, **options)
         if "sampler" in options:
             assert_same_batches(own_copy(path), [3, 2], "cpu", cache="lookahead", device_fraction=0.3)
-    finally:
-        _gpu.cuda_runtime = before
     plain = ft.Loader(
         own_copy(path), "train", [2, 9], 40, cache="lookahead", cache_window=2, **options | {"sampler": "cpu"}
     )
@@ -150,14 +148,6 @@ def test_labor_draws_each_pair_equally_often_and_shares_them():
     assert "replace" in refusal(ft.Loader, dataset, [0], labor=True, replace=True)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def kernel_device(request, monkeypatch):
-    """On `cpu`, the host runs the kernels' code in a loop."""
-    if request.param == "cpu":
-        monkeypatch.setattr(_gpu, "cuda_runtime", lambda device: None)
-    return request.param
-
-
 def assert_same_batches(dataset, fanouts, device, seeds="train", **options):
     kernels = ft.Loader(dataset, seeds, fanouts, 40, sampler="cuda", device=device, **options)
     for ours, theirs in zip(
@@ -190,7 +180,7 @@ def test_the_kernels_fuse(kernel_device, kind, dtype):
 
 def test_a_wrong_first_batch_from_the_kernels_stops_the_run(kernel_device):
     edges, rows = (ft.Loader(weighted_dataset(), sampler="cuda", device=kernel_device) for _ in range(2))
-    edges._stream.sampler._arrays[1].zero_()
+    DeviceGraph(edges._dataset._data.graph, edges._options.device)["indices"].zero_()
     rows._stream.stores["node"]._pinned.zero_()
     assert "its nodes; use --sampler cpu" in refusal(list, edges, kind=ft.TrainingError)
     assert "its features" in refusal(list, rows, kind=ft.TrainingError)

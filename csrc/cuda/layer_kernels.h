@@ -1,0 +1,3 @@
+#pragma once
+
+#define FT_LAYER_KERNELS(X)

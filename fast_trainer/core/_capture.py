@@ -1,0 +1,94 @@
+"""Records GPU work once as a CUDA graph, so that one call can launch all of it again."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class NotCapturable(RuntimeError):
+    """The work does something that a CUDA graph cannot repeat. The message says what."""
+
+
+class RefuseHostReads(TorchDispatchMode):
+    """Raises NotCapturable before an operator makes the host wait for a value.
+
+    CUDA would refuse it too, but only by breaking the capture that is under way.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _reads_a_value(func, args, kwargs):
+            raise NotCapturable(f"{func.overloadpacket.__name__} reads a tensor's value on the host")
+        if _crosses_the_bus(func, args, kwargs):
+            raise NotCapturable("it copies a tensor between the host and the GPU")
+        return self.run(func, args, kwargs)
+
+    def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+
+def _reads_a_value(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if func is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return not _READS.isdisjoint(func.tags) and kwargs.get("output_size") is None
+
+
+def _crosses_the_bus(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if func is torch.ops.aten.copy_.default:
+        return isinstance(args[1], Tensor) and args[0].device != args[1].device
+    return (
+        func is torch.ops.aten._to_copy.default and (kwargs.get("device") or args[0].device).type != args[0].device.type
+    )
+
+
+@contextlib.contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Runs work on the stream that captures use, in order with the current stream's. Warm-up runs belong here."""
+    if device.type != "cuda":
+        yield
+        return
+    stream, current = _capture_stream(device), torch.cuda.current_stream(device)
+    stream.wait_stream(current)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        current.wait_stream(stream)
+
+
+def capture(work: Callable[[], object], device: torch.device, pool: object = None) -> Callable[[], None]:
+    """Records `work` without running it, and returns what replays it on the then current stream.
+
+    The work must have run before, and the caller must keep alive every tensor that it reads or writes. No other
+    thread may draw random numbers on this GPU meanwhile. Graphs that never run at the same time may share a `pool`.
+    """
+    graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    # A destructor that frees GPU or pinned memory would break the capture.
+    gc.collect()
+    gc.disable()
+    try:
+        with on_capture_stream(device), RefuseHostReads():
+            # In this mode, the loader's threads may go on allocating and copying.
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+            try:
+                work()
+            finally:
+                graph.capture_end()
+    finally:
+        if was_collecting:
+            gc.enable()
+    return graph.replay
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    # torch hands out the same few streams again and again. No loader takes one of high priority.
+    return torch.cuda.Stream(device, priority=-1)

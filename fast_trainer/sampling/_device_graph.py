@@ -1,0 +1,89 @@
+"""A graph's arrays on a GPU, and the block extras that are looked up there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fast_trainer.core._kernels import launch
+from fast_trainer.data._graph import Graph
+from fast_trainer.sampling._block import Extra, Extras
+from fast_trainer.sampling._gpu import readable_on
+from fast_trainer.sampling._step import Hop
+
+_ARRAYS: dict[str, Callable[[Graph], np.ndarray | None]] = {
+    "indptr": lambda graph: graph.indptr,
+    "indices": lambda graph: graph.indices,
+    "weights": lambda graph: graph.weights,
+    "degree": lambda graph: graph.in_degrees(),
+    "gcn_norm": lambda graph: graph.gcn_terms[0],
+    "gcn_loop_weight": lambda graph: graph.gcn_terms[1],
+}
+NODE_EXTRAS = ("src_id", "src_degree", "dst_degree", "gcn_norm", "gcn_loop_weight")
+_COPIES: WeakKeyDictionary[Graph, dict[tuple[torch.device, str], Tensor | None]] = WeakKeyDictionary()
+
+
+class DeviceGraph:
+    """A graph as one device reads it. Each array is copied on first use, and all loaders of the graph share it."""
+
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self.graph, self.device, self._copies = graph, device, _COPIES.setdefault(graph, {})
+
+    def __getitem__(self, name: str) -> Tensor | None:
+        """The array on the device, or in pinned memory if it does not fit there."""
+        if (self.device, name) not in self._copies:
+            values = _ARRAYS[name](self.graph)
+            self._copies[self.device, name] = None if values is None else readable_on(self.device, values)
+        return self._copies[self.device, name]
+
+    @property
+    def topology(self) -> tuple[object, ...]:
+        """The fields of the kernels' `Topology`."""
+        return self["indptr"], self["indices"], self.graph.indices.itemsize == 8
+
+    def looked_up(self, name: str, positions: Tensor) -> Tensor | None:
+        if (values := self[name]) is None:
+            return None
+        return values.index_select(0, positions.to(values.device)).to(self.device)
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceExtras:
+    """Looks up a block's node extras on the device, and leaves those of its edges to `of_edges`."""
+
+    graph: DeviceGraph
+    sources: Tensor
+    num_dst: int
+    of_edges: Extras
+
+    def __getitem__(self, name: Extra) -> Tensor | None:
+        if name not in NODE_EXTRAS:
+            return self.of_edges[name]
+        if name == "src_id":
+            return self.sources
+        nodes = self.sources[: self.num_dst] if name == "dst_degree" else self.sources
+        return self.graph.looked_up("degree" if name.endswith("degree") else name, nodes)
+
+
+@dataclass(frozen=True, eq=False)
+class RedrawnEdges:
+    """Gives the ids and weights of a block's edges by repeating its draws on the device."""
+
+    graph: DeviceGraph
+    draw: Hop
+    destinations: Tensor
+    indptr: Tensor
+    num_edges: int
+
+    def __getitem__(self, name: Extra) -> Tensor | None:
+        if name == "edge_weight" and self.graph.graph.weights is None:
+            return None
+        num_dst, num_edges = len(self.destinations), self.num_edges
+        ids, priorities = self.indptr.new_empty(num_edges), self.indptr.new_empty(num_edges * self.draw.labor)
+        count = num_dst if self.draw.fanout >= 0 else num_edges
+        drawn = (self.graph.topology, self.draw, None, (self.destinations, None, num_dst), self.indptr, num_edges, None)
+        launch("DrawSources", ids.device, count, drawn, ids, priorities, (None, None), False, True, (None, None), None)
+        return ids if name == "e_id" else self.graph.looked_up("weights", ids)
