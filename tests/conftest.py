@@ -1,5 +1,6 @@
 import ctypes
 import os
+import shutil
 import signal
 
 import pytest
@@ -8,7 +9,8 @@ from hypothesis import settings
 
 from fast_trainer import _native
 from fast_trainer.cli._main import main
-from fast_trainer.core._kernels import host_as_gpu
+from tests.emulation import emulated_gpu
+from tests.helpers import shared_data
 from tests.ranks import RankPool
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.
@@ -73,6 +75,15 @@ def each_instruction_set(request):
 
 
 @pytest.fixture(scope="session")
+def cora(tmp_path_factory):
+    root = tmp_path_factory.mktemp("planetoid")
+    shutil.copytree(shared_data("planetoid/Cora/raw"), root / "Cora" / "raw")
+    (root / "Cora").chmod(0o755)
+    assert main(["import", "pyg:Planetoid/Cora", "--root", str(root), "--out", str(root / "dataset")]) == 0
+    return root / "dataset"
+
+
+@pytest.fixture(scope="session")
 def host_runtime():
     """The host's loop over the kernels. `make sanitize` names a build of it that has the sanitizers."""
     if path := os.environ.get("FT_TEST_KERNELS"):
@@ -84,9 +95,9 @@ def host_runtime():
 
 @pytest.fixture
 def host_gpu(host_runtime):
-    """The CPU takes a GPU's paths, and the host runs the kernels' elements in a shuffled order."""
-    with host_as_gpu(host_runtime):
-        yield
+    """The CPU takes a GPU's paths, and the host runs the kernels' elements in a shuffled order. It gives the graphs."""
+    with emulated_gpu(host_runtime) as graphs:
+        yield graphs
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

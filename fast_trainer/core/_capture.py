@@ -42,6 +42,8 @@ def _reads_a_value(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
 
 
 def _crosses_the_bus(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if func is torch.ops.aten.lift_fresh.default:  # torch.tensor(values) has already made its copy.
+        return args[0].is_cuda or args[0].ndim > 0
     if func is torch.ops.aten.copy_.default:
         return isinstance(args[1], Tensor) and args[0].device != args[1].device
     return (

@@ -1,3 +1,4 @@
+import sys
 import threading
 from typing import Any
 
@@ -19,3 +20,8 @@ def progress_bar(description: str, total: int | None, unit: str, **options: Any)
     """Returns a bar on standard error that appears only once the work has taken a second."""
     defaults: dict[str, Any] = {"delay": 1.0, "mininterval": 0.5, "leave": False, "unit_scale": True}
     return _Bar(desc=description, total=total, unit=unit, **(defaults | options))
+
+
+def note(text: str) -> None:
+    """Tells the user, on standard error, of a choice that was made for them."""
+    print(f"fast-trainer: {text}", file=sys.stderr)

@@ -12,6 +12,8 @@ LOADER_STAGES = ("sample", "exchange", "decode", "gather")
 def stage_seconds(run: RunResults) -> dict[str, float]:
     """Returns the mean seconds that the training thread spends on each stage of an epoch."""
     stages = {stage: run.mean(stage, "stage_seconds") for stage in _STEP_STAGES}
+    if replay := run.mean("replay", "stage_seconds"):
+        stages["replay"] = replay
     other = max(0.0, run.mean("seconds") - sum(stages.values()))
     return stages | {"other": other, "validation": run.mean("validation", "stage_seconds")}
 
@@ -22,7 +24,7 @@ def bottleneck(run: RunResults) -> str:
     total = sum(stages.values())
     if total <= 0:
         return "No epoch has finished yet."
-    stages["model"] = stages.pop("forward") + stages.pop("backward")
+    stages["model"] = stages.pop("forward") + stages.pop("backward") + stages.pop("replay", 0.0)
     # A large wait is reported first, since it can be removed altogether, unlike the model's own time.
     largest = "wait" if stages["wait"] >= 0.25 * total else max(stages, key=stages.__getitem__)
     recomputing = (

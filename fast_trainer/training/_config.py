@@ -80,7 +80,13 @@ class TrainConfig(SamplingConfig, LoopConfig):
     fuse: str = option("auto", FUSE_HELP, one_of(*FUSE), "WHEN")
     sampler: str = option("cpu", "cpu, or cuda to sample and gather on the GPU", one_of("cpu", "cuda"), "WHERE")
     precision: str = option(
-        "float32", "or bfloat16, approximate: autocast in training", one_of("float32", "bfloat16"), "TYPE"
+        "float32",
+        "or, approximate and in training only: tf32 products on a GPU, or bfloat16 autocast",
+        one_of("float32", "tf32", "bfloat16"),
+        "TYPE",
+    )
+    cuda_graph: str = option(
+        "auto", "replay each step on a GPU as one graph: auto (where that works), on or off", one_of(*FUSE), "WHEN"
     )
     sampler_threads: int | None = option(None, "threads that prepare batches (default: by --threads)", thread_count)
     prefetch: int | None = option(

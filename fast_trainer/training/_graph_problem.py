@@ -15,17 +15,17 @@ from fast_trainer.data._splits import STANDARD_SPLITS
 from fast_trainer.distributed._job import ALONE, Job, current_job
 from fast_trainer.loading._building import check_gpu_sampler, open_stream
 from fast_trainer.loading._stream import BatchStream
-from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.sampling._first_hop import chosen_fusion
 from fast_trainer.sampling._schedule import in_turns
 from fast_trainer.sampling._workload import Workload
 from fast_trainer.training._building import build_learner
 from fast_trainer.training._config import TrainConfig, final_test_of, resolved, training_of, validation_of
 from fast_trainer.training._ranks import check_alike, check_launch
+from fast_trainer.training._stepping import obstacle_to_graphs, step_runner
 from fast_trainer.training.inference._evaluation import Scored, evaluate
 from fast_trainer.training.inference._inference import Chunk, Inference, loading_options
 from fast_trainer.training.loop._loop import Validation
-from fast_trainer.training.loop._reducers import GradientReducer, replicated
+from fast_trainer.training.loop._runner import StepRunner
 from fast_trainer.training.objective._learner import Learner
 from fast_trainer.training.objective._tasks import TASK_TYPES
 from fast_trainer.training.run_folder._folder import RunRecord, TrialFolder, versions
@@ -75,6 +75,7 @@ class GraphProblem:
     def prepare(self, learner: Learner, device: torch.device) -> None:
         config, inference = self.config, self._inference(learner, 0, device)
         learner.task.adapt(self._labels.values[self._examples["train"]], config.class_weights)
+        obstacle_to_graphs(config, data_of(self._dataset), learner, current_job(), device)
         if config.test_inference == "layerwise":
             inference.check_layerwise()
         inference.dry_run(self._examples["train"], len(training_of(config).fanouts))
@@ -88,8 +89,8 @@ class GraphProblem:
         start_pass = self._inference(learner, seed, device).sampled(self._evenly("valid"), validation_of(config))
         return stream, lambda after_batch: self._scores(learner, start_pass(), after_batch)
 
-    def reducer(self, learner: Learner, job: Job) -> GradientReducer:
-        return replicated(learner, job, self.config.precision, self.config.model not in BUILT_IN_MODELS)
+    def runner(self, learner: Learner, seed: int, job: Job, device: torch.device) -> StepRunner:
+        return step_runner(self.config, self._workload(seed, job), learner, job, device)
 
     def test(self, learner: Learner, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
         config, inference = self.config, self._inference(learner, seed, device, self.config.progress)

@@ -6,7 +6,7 @@ from torch import nn
 from fast_trainer.distributed._job import Job
 from fast_trainer.training.loop._config import LoopConfig
 from fast_trainer.training.loop._loop import BatchSource, Validation
-from fast_trainer.training.loop._reducers import GradientReducer
+from fast_trainer.training.loop._runner import StepRunner
 from fast_trainer.training.objective._learner import LossModule
 from fast_trainer.training.run_folder._folder import RunRecord, TrialFolder
 
@@ -33,6 +33,6 @@ class Problem(Protocol):
 
     def training(self, learner: Any, seed: int, device: torch.device) -> tuple[BatchSource, Validation]: ...
 
-    def reducer(self, learner: Any, job: Job) -> GradientReducer: ...
+    def runner(self, learner: Any, seed: int, job: Job, device: torch.device) -> StepRunner: ...
 
     def test(self, learner: Any, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]: ...

@@ -105,7 +105,7 @@ class Run:
             seed=self._seed(index),
             learner=learner,
             source=source,
-            reducer=self._problem.reducer(learner, job),
+            runner=self._problem.runner(learner, self._seed(index), job, self._device),
             job=job,
             validate=validate,
             callbacks=self._order.callbacks,

@@ -22,7 +22,8 @@ from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._ranks import check_gpus, check_same_options
 from fast_trainer.training.inference._evaluation import Scored, evaluate
 from fast_trainer.training.loop._loop import Validation
-from fast_trainer.training.loop._reducers import GradientReducer, replicated
+from fast_trainer.training.loop._reducers import replicated
+from fast_trainer.training.loop._runner import StepRunner
 from fast_trainer.training.loop._torch_state import seed_torch
 from fast_trainer.training.objective._learner import LossModule, summed
 from fast_trainer.training.run_folder._folder import STREAMS, RunRecord, TrialFolder, versions
@@ -91,6 +92,8 @@ class StreamProblem:
             raise InputError(f"select_by is {config.select_by}, but without a dataset only loss can select.")
         if "valid" not in self._splits and (config.patience or config.plateau_patience):
             raise InputError("patience and plateau_patience need valid batches.")
+        if config.cuda_graph == "on":
+            raise InputError("cuda_graph is on, but only batches of a Dataset can be given one shape; choose auto.")
         self._first: Batch | None = None
 
     def record(self) -> RunRecord:
@@ -137,8 +140,9 @@ class StreamProblem:
     def training(self, learner: _Learner, seed: int, device: torch.device) -> tuple[_Batches, Validation]:
         return _Batches(self._splits["train"], seed, device), partial(self._scores, learner, "valid", seed, device)
 
-    def reducer(self, learner: _Learner, job: Job) -> GradientReducer:
-        return replicated(learner, job, self.config.precision, may_skip_parameters=True)
+    def runner(self, learner: _Learner, seed: int, job: Job, device: torch.device) -> StepRunner:
+        reducer = replicated(learner, job, self.config.precision, may_skip_parameters=True)
+        return StepRunner(reducer, self.config, device)
 
     def test(self, learner: _Learner, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
         return self._scores(learner, "test", seed, device, lambda: None)

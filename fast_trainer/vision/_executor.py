@@ -45,6 +45,7 @@ class Executor(GradientReducer):
         self, learner: LossModule, plan: Plan, job: Job, on_idle: Sequence[Callable[[float], Any]] = ()
     ) -> None:
         super().__init__(learner)
+        self.is_alone = job.size == 1
         self._job, self._device = job, next(learner.parameters()).device
         self._layers = layers = trace_layers(learner.model, plan.input_shape)
         placements = plan.placements(layers)

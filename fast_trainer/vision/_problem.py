@@ -21,6 +21,7 @@ from fast_trainer.training._ranks import check_gpus, check_same_options
 from fast_trainer.training._run import Run, RunOrder
 from fast_trainer.training.inference._evaluation import Scored, evaluate
 from fast_trainer.training.loop._loop import Validation, check_callbacks
+from fast_trainer.training.loop._runner import StepRunner
 from fast_trainer.training.loop._torch_state import forked_rng
 from fast_trainer.training.objective._learner import LossModule
 from fast_trainer.training.objective._tasks import Multiclass
@@ -123,8 +124,8 @@ class _ImageProblem:
         source = image_stream(self._images, "train", self._first_shares, current_job().rank, seed, self.config, device)
         return source, partial(self._scores, learner, "valid", device)
 
-    def reducer(self, learner: LossModule, job: Job) -> Executor:
-        return Executor(learner, self._plan, job, self._listeners)
+    def runner(self, learner: LossModule, seed: int, job: Job, device: torch.device) -> StepRunner:
+        return StepRunner(Executor(learner, self._plan, job, self._listeners), self.config, device)
 
     def test(self, learner: LossModule, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
         return self._scores(learner, "test", device, lambda: None)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import fast_trainer as ft
-from fast_trainer.core._kernels import host_as_gpu
 from fast_trainer.sampling._device_graph import DeviceGraph
+from tests.emulation import emulated_gpu
 from tests.helpers import needs_gpu, partitioned, random_dataset, write_subgraphs
 from tests.ranks import own_copy, refusal
 from tests.sampling import slow_sampler
@@ -60,7 +60,7 @@ def test_a_fused_hop_is_the_sum_over_the_plain_one(each_instruction_set, kind, d
 
 
 def fused_on_a_rank(path, kind, options):
-    with host_as_gpu() if "sampler" in options else contextlib.nullcontext():
+    with emulated_gpu() if "sampler" in options else contextlib.nullcontext():
         loader = assert_fused_equals_plain(own_copy(path), kind, [2, 9], cache="lookahead", cache_window=2, **options)
         if "sampler" in options:
             assert_same_batches(own_copy(path), [3, 2], "cpu", cache="lookahead", device_fraction=0.3)

@@ -1,21 +1,10 @@
 import json
-import shutil
 
 import pytest
 
-from fast_trainer.cli._main import main
 from tests.helpers import read_summary, shared_data
 
 OPTIONS = "--fanouts 10,10 --hidden 64 --batch-size 64 --epochs 50 --lr 0.01 --weight-decay 5e-4".split()  # noqa: SIM905
-
-
-@pytest.fixture(scope="module")
-def cora(tmp_path_factory):
-    root = tmp_path_factory.mktemp("planetoid")
-    shutil.copytree(shared_data("planetoid/Cora/raw"), root / "Cora" / "raw")
-    (root / "Cora").chmod(0o755)
-    assert main(["import", "pyg:Planetoid/Cora", "--root", str(root), "--out", str(root / "dataset")]) == 0
-    return root / "dataset"
 
 
 @pytest.mark.slow

@@ -41,6 +41,7 @@ def loading_options(config: TrainConfig, device: torch.device) -> LoadingOptions
         num_threads=num_threads,
         prefetch=num_threads + 1 if config.prefetch is None else config.prefetch,
         device_prefetch=config.device_prefetch,
+        cuda_graph=config.cuda_graph != "off",
         cache=CacheChoice(config.cache, config.cache_size, config.cache_window),
     )
 

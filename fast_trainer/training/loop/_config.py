@@ -29,7 +29,7 @@ FREE_BY_RANK = frozenset(
 
 FREE_ON_RESUME = FREE_BY_RANK.union(
     {"epochs", "patience", "valid_batch_size", "test_fanouts", "test_batch_size", "test_inference"},
-    {"checkpoint_steps", "cache", "cache_size", "cache_window", "fuse", "sampler", "trace"},
+    {"checkpoint_steps", "cache", "cache_size", "cache_window", "fuse", "sampler", "cuda_graph", "trace"},
 )
 """The options that may differ from those a run was started with."""
 

@@ -5,8 +5,9 @@ import math
 import signal
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,22 +17,23 @@ from torch import Tensor
 from fast_trainer import _native
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, TrainingError
+from fast_trainer.core._kernels import is_gpu
 from fast_trainer.core._meter import Meter
 from fast_trainer.core._signals import handling
 from fast_trainer.distributed._job import Job
-from fast_trainer.memory._planner import Planner
 from fast_trainer.sampling._keys import SAMPLER_VERSION, Purpose, random_key
 from fast_trainer.training.loop._config import LoopConfig
-from fast_trainer.training.loop._monitor import StageTimer, peak_memory, training_bar
-from fast_trainer.training.loop._reducers import GradientReducer, OptimizerState
+from fast_trainer.training.loop._monitor import LateValues, peak_memory, training_bar
+from fast_trainer.training.loop._reducers import OptimizerState
+from fast_trainer.training.loop._runner import StepRunner
 from fast_trainer.training.loop._selection import Standing
-from fast_trainer.training.loop._torch_state import seed_torch
 from fast_trainer.training.objective._learner import LossModule
 from fast_trainer.training.run_folder._checkpoint import Checkpoint, EpochTotals, load_checkpoint, save_checkpoint
 from fast_trainer.training.run_folder._folder import TrialFolder
 
-# Reading a loss makes the host wait for the GPU, so several steps' losses are read together.
-_GPU_STEPS_BETWEEN_READS = 16
+# A step's loss is read this many steps later. The host then never waits for a GPU that has nothing else to do.
+_GPU_STEPS_QUEUED = 3
+_STEP_STAGES = ("wait", "forward", "backward", "optimizer")
 _TRAFFIC = ("local_rows", "cached_rows", "remote_rows", "remote_bytes")
 
 
@@ -59,7 +61,7 @@ class Trial:
     seed: int
     learner: LossModule
     source: BatchSource
-    reducer: GradientReducer
+    runner: StepRunner
     job: Job
     validate: Validation
     callbacks: Sequence[Any]
@@ -80,14 +82,12 @@ class Loop:
 
     def __init__(self, trial: Trial, config: LoopConfig) -> None:
         self._trial, self._config = trial, config
-        self._optimizer = trial.reducer.new_optimizer(lr=config.lr, weight_decay=config.weight_decay)
+        self._optimizer, self._timer = trial.runner.optimizer, trial.runner.timer
         self._standing = Standing(config, trial.metric)
-        self._timer = StageTimer(trial.device)
-        self._planner = None if config.memory_budget is None else Planner(config.memory_budget, config.memory_swap)
         self._history: list[dict[str, Any]] = []
         self._current = EpochTotals()
         self._best_weights: dict[str, Tensor] = {}
-        self._unread_losses: list[Tensor] = []
+        self._unread_losses: deque[LateValues] = deque()
         self._counted_until = self._saved_at = time.perf_counter()
         self._is_terminated = False
         path = trial.folder.checkpoint
@@ -118,7 +118,8 @@ class Loop:
 
     def _train_epoch(self, on_step: Callable[[], Any]) -> None:
         self._trial.learner.train()
-        self._optimizer.param_groups[0]["lr"] = self._standing.lr
+        self._trial.runner.set_lr(self._standing.lr)
+        self._trial.runner.note_outside_code()
         self._counted_until = time.perf_counter()
         with closing(self._trial.source.batches(len(self._history), self._current.step)) as batches:
             while True:
@@ -141,25 +142,17 @@ class Loop:
         self._settle()
 
     def _step(self, batch: Batch) -> None:
-        trial, timer = self._trial, self._timer
+        trial = self._trial
         key = random_key(trial.seed, Purpose.DROPOUT, len(self._history), self._current.step)
-        seed_torch(_native.derive(key, trial.job.rank), trial.device)
-        self._optimizer.zero_grad()
-        with nullcontext() if self._planner is None else self._planner.step():
-            with timer.on_device("forward"):
-                loss, weight = trial.reducer.forward(batch)
-            with timer.on_device("backward"):
-                totals = trial.reducer.backward(loss, weight)
-        with timer.on_device("optimizer"):
-            self._optimizer.step()
+        totals = trial.runner.run(batch, _native.derive(key, trial.job.rank))
         self._current.step += 1
-        self._unread_losses.append(totals)
-        if trial.device.type == "cpu" or len(self._unread_losses) == _GPU_STEPS_BETWEEN_READS:
-            self._read_losses()
+        self._unread_losses.append(LateValues(totals))
+        self._read_losses(leave=_GPU_STEPS_QUEUED if is_gpu(trial.device) else 0)
 
-    def _read_losses(self) -> None:
+    def _read_losses(self, leave: int = 0) -> None:
         current, unread = self._current, self._unread_losses
-        for step, (loss, weight) in enumerate(map(Tensor.tolist, unread), current.step - len(unread) + 1):
+        while len(unread) > leave:
+            (loss, weight), step = unread.popleft().read(), current.step - len(unread)
             if not math.isfinite(loss):
                 raise TrainingError(
                     f"The loss is not finite ({loss}) at step {step} of epoch {len(self._history) + 1}; "
@@ -170,7 +163,6 @@ class Loop:
             self._tell(
                 "on_step", {"epoch": len(self._history) + 1, "step": step, "loss": loss / weight if weight else 0.0}
             )
-        unread.clear()
 
     def _settle(self) -> None:
         """Brings the epoch's totals up to date."""
@@ -192,7 +184,7 @@ class Loop:
             raise InputError(
                 f"Epoch {len(self._history) + 1} had no examples; the batches must be there for every pass."
             )
-        trial.reducer.align()
+        trial.runner.reducer.align()
         with self._timer.on_host("validation"):
             valid = trial.validate(self._exit_if_terminated)
         peaks = trial.job.gather(peak_memory(trial.device))
@@ -202,7 +194,7 @@ class Loop:
             "lr": self._standing.lr,
             "valid": valid,
             "seconds": current.seconds,
-            "stage_seconds": current.stage_seconds | self._timer.take_seconds(),
+            "stage_seconds": dict.fromkeys(_STEP_STAGES, 0.0) | current.stage_seconds | self._timer.take_seconds(),
             **{name: max(peak.get(name, 0) for peak in peaks) for name in peaks[0]},
             **current.traffic,
         }
@@ -224,6 +216,7 @@ class Loop:
         for callback in self._trial.callbacks if self._trial.job.is_leader else ():
             if hasattr(callback, event):
                 getattr(callback, event)(record)
+                self._trial.runner.note_outside_code()
 
     def _exit_if_terminated(self) -> None:
         if any(self._trial.job.start_sum([self._is_terminated])()):
@@ -235,7 +228,7 @@ class Loop:
         return step != len(self._trial.source) and (is_overdue or (every is not None and step % every == 0))
 
     def _save(self) -> None:
-        optimizer_state = self._trial.reducer.collected(self._optimizer.state_dict()["state"])
+        optimizer_state = self._trial.runner.reducer.collected(self._optimizer.state_dict()["state"])
         self._trial.job.lead(lambda: self._write_checkpoint(optimizer_state))
         self._counted_until = self._saved_at = time.perf_counter()
 
@@ -252,7 +245,7 @@ class Loop:
                 stacklevel=1,
             )
         self._trial.learner.load_weights(checkpoint.weights)
-        own_state = self._trial.reducer.own_share(checkpoint.optimizer_state)
+        own_state = self._trial.runner.reducer.own_share(checkpoint.optimizer_state)
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": own_state})
         self._history, self._current = checkpoint.history, checkpoint.current
         self._best_weights = checkpoint.best_weights

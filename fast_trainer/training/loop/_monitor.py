@@ -51,6 +51,19 @@ class StageTimer:
         self._events.append((stage, start, end))
 
 
+class LateValues:
+    """A small tensor's values on their way to the host. Only `read` waits for a GPU, and only for this tensor."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self._values = values.to("cpu", non_blocking=values.is_cuda, copy=True)
+        self._arrived = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+
+    def read(self) -> list[float]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._values.tolist()
+
+
 def peak_memory(device: torch.device) -> dict[str, int]:
     """Returns the highest memory use so far. Resident memory includes the mapped pages of the dataset."""
     peaks = {"peak_memory_bytes": peak_resident_bytes()}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fast_trainer.core._batch import Batch
+from fast_trainer.core._kernels import is_gpu
 from fast_trainer.distributed._batch_norm import sync_batch_norm
 from fast_trainer.distributed._job import Job
 from fast_trainer.training.objective._learner import LossModule
@@ -20,21 +21,29 @@ OptimizerState = dict[int, dict[str, Tensor]]
 class GradientReducer:
     """The single-process base class; subclasses synchronise gradients."""
 
+    is_alone = True
+
     def __init__(self, learner: LossModule, precision: str = "float32") -> None:
-        self._learner, self._is_narrow = learner, precision == "bfloat16"
+        self.learner, self.precision = learner, precision
 
     def new_optimizer(self, **settings: Any) -> torch.optim.Optimizer:
-        return torch.optim.Adam([p for p in self._learner.parameters() if p.requires_grad], **settings)
+        learned = [parameter for parameter in self.learner.parameters() if parameter.requires_grad]
+        is_fused = all(is_gpu(parameter.device) and parameter.is_floating_point() for parameter in learned)
+        return torch.optim.Adam(learned, fused=is_fused or None, **settings)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """This rank's summed loss and label weight."""
         with self._autocast():
-            return self._learner.loss(batch)
+            return self.learner.loss(batch)
 
     def backward(self, loss: Tensor, weight: Tensor) -> Tensor:
-        """Returns the sums of the two over all ranks."""
+        """Returns what `finish` needs. It starts with the loss and the weight."""
         (loss / weight).backward()
         return torch.stack([loss.detach(), weight])
+
+    def finish(self, output: Tensor) -> Tensor:
+        """Completes the gradients, and returns the loss and the weight summed over all ranks."""
+        return output
 
     def align(self) -> None:
         """Makes the ranks' models equal, before they are scored."""
@@ -48,7 +57,9 @@ class GradientReducer:
         return state
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(next(self._learner.parameters()).device.type, torch.bfloat16, enabled=self._is_narrow)
+        # A CUDA graph must cast the weights at every replay, so their casts are not cached.
+        device = next(self.learner.parameters()).device
+        return torch.autocast(device.type, torch.bfloat16, self.precision == "bfloat16", not is_gpu(device))
 
 
 def replicated(learner: LossModule, job: Job, precision: str, may_skip_parameters: bool) -> GradientReducer:
@@ -56,6 +67,35 @@ def replicated(learner: LossModule, job: Job, precision: str, may_skip_parameter
     if job.size == 1:
         return GradientReducer(learner, precision)
     return DataParallel(learner, job, precision, may_skip_parameters)
+
+
+class FlatSum(GradientReducer):
+    """Sums all gradients in one collective after the backward pass, so that a CUDA graph can hold that pass.
+
+    Every parameter must get a gradient in every step.
+    """
+
+    is_alone = False
+
+    def __init__(self, learner: LossModule, job: Job, precision: str) -> None:
+        super().__init__(learner, precision)
+        self._job, self._learned = job, [parameter for parameter in learner.parameters() if parameter.requires_grad]
+        job.note_collective()
+        for parameter in learner.parameters():
+            dist.broadcast(parameter.data, 0)
+
+    def backward(self, loss: Tensor, weight: Tensor) -> Tensor:
+        loss.backward()
+        gradients = (parameter.grad.flatten() for parameter in self._learned if parameter.grad is not None)
+        return torch.cat([loss.detach().reshape(1), weight.reshape(1), *gradients])
+
+    def finish(self, output: Tensor) -> Tensor:
+        self._job.note_collective()
+        dist.all_reduce(output)
+        gradients = (output[2:] / output[1]).split([parameter.numel() for parameter in self._learned])
+        for parameter, gradient in zip(self._learned, gradients, strict=True):
+            parameter.grad = gradient.view_as(parameter)
+        return output[:2]
 
 
 class _Loss(nn.Module):
@@ -82,6 +122,8 @@ class _Share:
 class DataParallel(GradientReducer):
     """Sums the ranks' gradients, then divides by the batch's whole weight. DDP's mean would favour small shares."""
 
+    is_alone = False
+
     def __init__(self, learner: LossModule, job: Job, precision: str, may_skip_parameters: bool) -> None:
         super().__init__(sync_batch_norm(learner), precision)
         self._job = job
@@ -106,14 +148,14 @@ class DataParallel(GradientReducer):
         summing = dist.all_reduce(totals, async_op=True)
         loss.backward()
         summing.wait()
-        for parameter in self._learner.parameters():
+        for parameter in self.learner.parameters():
             if parameter.grad is not None:
                 parameter.grad /= totals[1]
         return totals
 
     def align(self) -> None:
         self._job.note_collective()
-        for buffer in self._learner.buffers():
+        for buffer in self.learner.buffers():
             packed = buffer.contiguous()
             dist.broadcast(packed, 0)
             buffer.copy_(packed)
