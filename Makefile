@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := setup.py pyproject.toml constraints.txt $(shell find csrc -type f -not -path 'csrc/tests/*')
 CORE := $(wildcard csrc/*/*.cpp)
 HEADERS := $(wildcard csrc/*/*.h)
+KERNEL_TESTS := tests/training/test_cuda_graph.py tests/sampling/test_room.py tests/models/test_kernels.py
 SANITIZERS := -pthread -fsanitize=address,undefined -fno-sanitize-recover=all
 # Packages are installed without compiling, so each new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -39,9 +40,17 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-sanitize:
-	$(MAKE) --no-print-directory --jobs 2 build/sanitized/core_test
+# The second part runs whole GPU steps on the host, with only the kernels instrumented.
+sanitize: $(VENV)/.dev-installed
+	$(MAKE) --no-print-directory --jobs 2 build/sanitized/core_test build/sanitized/kernels.so
 	build/sanitized/core_test
+	FT_TEST_KERNELS=build/sanitized/kernels.so ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python -m pytest -q --capture=sys -m "not slow and not gpu" $(KERNEL_TESTS)
+
+build/sanitized/kernels.so: csrc/cuda/host_runtime.cpp $(HEADERS)
+	mkdir -p $(@D)
+	$(CXX) -std=c++20 -O1 -g -Icsrc -shared -fPIC $(SANITIZERS) $< -o $@
 
 build/sanitized/%.o: %.cpp $(HEADERS)
 	mkdir -p $(@D)

@@ -95,8 +95,7 @@ class GpuSampler:
 
     def _launch(self, step: Step) -> _Launched:
         buffers, seeds = self._buffers, only(step.seeds.nodes)
-        assert buffers is not None
-        if len(seeds) >= buffers.room.nodes[0]:
+        if buffers is None or len(seeds) >= buffers.room.nodes[0]:
             self._make_room([step])
             return self._launch(step)
         inputs = torch.from_numpy(buffers.inputs_for(seeds, list(map(only, step.hops))))

@@ -76,8 +76,9 @@ class GraphedRunner(StepRunner):
         return totals
 
     def _new_optimizer(self, config: LoopConfig) -> torch.optim.Optimizer:
-        lr, is_cuda = torch.tensor(config.lr, device=self._device), self._device.type == "cuda"
-        return self.reducer.new_optimizer(lr=lr, weight_decay=config.weight_decay, capturable=is_cuda)
+        lr = torch.tensor(config.lr, device=self._device)
+        is_captured = self._device.type == "cuda" and self.reducer.is_alone
+        return self.reducer.new_optimizer(lr=lr, weight_decay=config.weight_decay, capturable=is_captured)
 
     def _checked_graph(self, batch: Batch, key: int) -> _Graph | None:
         if self._may_have_changed and self._state is not None and self._state.first_change() is not None:
@@ -88,7 +89,8 @@ class GraphedRunner(StepRunner):
             return self._graphs[room]
         try:
             graph = self._graphs.get(room) or _Graph(PaddedBatch(room, self._graph))
-            with on_capture_stream(self._device):
+            with on_capture_stream(self._device), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*capturable=True")  # Adam objects to its warm-up step.
                 self._check(graph, batch, key)
         except Exception as error:
             # A fault that has nothing to do with the capture is raised again by the eager step.
