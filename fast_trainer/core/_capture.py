@@ -90,6 +90,25 @@ def capture(work: Callable[[], object], device: torch.device, pool: object = Non
     return graph.replay
 
 
+@contextlib.contextmanager
+def apart_from_dropout(device: torch.device) -> Iterator[None]:
+    """Gives a graph that is captured meanwhile a random state of its own.
+
+    Older releases of torch rewrite that state on the GPU at every replay, also of a graph that draws nothing. A
+    replay on a side stream would then change the dropout of the step that runs beside it.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    generator = torch.cuda.default_generators[device.index]
+    shared = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(shared)
+
+
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     # torch hands out the same few streams again and again. No loader takes one of high priority.

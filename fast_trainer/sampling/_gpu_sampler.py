@@ -85,7 +85,7 @@ class GpuSampler:
         # While a capture is under way, no other thread may draw random numbers, and the model does.
         if self._graphed and threading.current_thread() is threading.main_thread():
             try:
-                with self._gpu.working():
+                with self._gpu.working(), _capture.apart_from_dropout(self._gpu.device):
                     self._fill = _capture.capture(buffers.sample, self._gpu.device)
                 self._compare(expected[-1])
             except RuntimeError as error:
