@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/lanes.h"
-#include "common/random.h"
+#include "layers/dropout.h"
 #include "layers/matrix.h"
 
 namespace ft {
@@ -21,10 +21,8 @@ struct Activation {
     const Floats zeros = {};
     const Floats values = relu ? (given < zeros ? zeros : given) : given;
     if (threshold == 0) return values;
-    // MurmurHash3's finaliser, without its last shift: only the high bits are compared.
-    auto bits = Lanes<kLanes>::counting_from(column) * 0x9E3779B9u + static_cast<uint32_t>(derive(key, row));
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6Bu;
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35u;
+    auto bits = Lanes<kLanes>::counting_from(column);
+    hash_columns(bits, derive(key, row));
     return bits < threshold ? zeros : values * scale;
   }
 

@@ -7,19 +7,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fast_trainer import _native
+from fast_trainer.models._gpu_activation import Gate
+from fast_trainer.models._gpu_fields import runs_kernels
 from fast_trainer.models._workspace import matrix, new_matrix, runs_natively
 
 
 class Activation(NamedTuple):
-    """An activation applies an optional bias, ReLU and dropout, in one C++ pass where it can."""
+    """An activation applies an optional bias, ReLU and dropout, in one pass where it can."""
 
     relu: bool = False
     dropout: float = 0.0
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._has_kernel(x, bias):
+            return self.new_gate(x.device)(x, bias)
         if self == IDENTITY or self.dropout == 1 or x.ndim != 2 or not runs_natively(x, bias):
             return self.plain(x, bias)
         return _activate(x, bias, self.relu, self.dropout, self.new_key())
+
+    def after_product(self, x: Tensor, heads: int = 1) -> Tensor:
+        """Activates a linear layer's result on a GPU, and drops what the CPU's `dense` operator would."""
+        return self.new_gate(x.device)(x, None, heads) if self.relu and self._has_kernel(x, None) else self(x)
 
     def plain(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Computes the same in plain torch, for any device and type."""
@@ -29,6 +37,14 @@ class Activation(NamedTuple):
     def new_key(self) -> int:
         """Draws a dropout key from torch's generator, so that torch's seed decides what is dropped."""
         return int(torch.randint(2**62, (), device="cpu")) if self.dropout else 0
+
+    def new_gate(self, device: torch.device) -> Gate:
+        """Draws the key on the device, so that each replay of a CUDA graph draws another."""
+        return Gate(self.relu, self.dropout, torch.randint(2**62, (), device=device) if self.dropout else None)
+
+    def _has_kernel(self, x: Tensor, bias: Tensor | None) -> bool:
+        fits = runs_kernels(x, bias) and (bias is None or bias.shape == x.shape[1:])
+        return fits and self != IDENTITY and 0 <= self.dropout < 1
 
 
 IDENTITY = Activation()

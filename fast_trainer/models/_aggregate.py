@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fast_trainer import _native
+from fast_trainer.models._gpu_aggregate import sum_edges
+from fast_trainer.models._gpu_fields import runs_kernels
 from fast_trainer.models._workspace import matrix, new_matrix, runs_natively
 
 # Older releases of torch fail in `embedding_bag` if only the weights need a gradient.
@@ -65,6 +67,8 @@ class Aggregation(NamedTuple):
 
     def _apply(self, x: Tensor, with_destinations: bool) -> tuple[Tensor, Tensor]:
         weights: Any = self[2:]
+        if runs_kernels(x, *weights):
+            return sum_edges(x, self.indptr, self.indices, weights), x[: len(self.indptr) - 1]
         if x.is_cpu and torch.is_autocast_enabled("cpu"):
             x, *weights = (None if tensor is None else tensor.float() for tensor in (x, *weights))  # type: ignore[assignment]
         num_dst, copies = len(self.indptr) - 1, with_destinations and x.requires_grad

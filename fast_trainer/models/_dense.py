@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fast_trainer import _native
 from fast_trainer.models._activation import IDENTITY, Activation, bias_row, gate
+from fast_trainer.models._gpu_fields import runs_kernels
 from fast_trainer.models._workspace import matrix, new_matrix, runs_natively
 
 # torch 2.4 infers an operator's schema only from this spelling.
@@ -27,6 +28,8 @@ def dense(
 
     With several heads, each slice of the inputs' columns gives one slice of the output's.
     """
+    if runs_kernels(*inputs, weight, bias):
+        return activation.after_product(plain_dense(inputs, weight, bias, heads), heads)
     if inputs[0].ndim != 2 or not runs_natively(*inputs, weight, bias) or torch.is_autocast_enabled("cpu"):
         return activation(plain_dense(inputs, weight, bias, heads))
     if not activation.relu or activation.dropout == 1:

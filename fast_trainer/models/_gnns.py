@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.models._activation import IDENTITY, Activation
+from fast_trainer.models._gpu_activation import OPEN
+from fast_trainer.models._gpu_fields import runs_kernels
 from fast_trainer.models._layers import BatchNorm, GatLayer, GcnLayer, GinLayer, Linear, SageLayer, SumLayer
 from fast_trainer.sampling._block import Block
 
@@ -76,7 +78,33 @@ class _PlainStack(LayeredModel):
         return outputs[-1]
 
 
-class Sage(_PlainStack):
+class _SummingStack(_PlainStack):
+    """This stack's layers read their input only to sum it.
+
+    On a GPU, each therefore applies the activation of the layer before as it reads, which saves a pass each way.
+    """
+
+    def forward(self, x: Tensor, blocks: Sequence[Block]) -> Tensor:
+        activation = self._with_dropout(relu=True)
+        if not self._can_defer(x, blocks, activation):
+            return super().forward(x, blocks)
+        for i, (conv, block) in enumerate(zip(self.convs, blocks, strict=True)):
+            x = conv(x, block, before=activation.new_gate(x.device) if i else OPEN)
+        return x
+
+    def _can_defer(self, x: Tensor, blocks: Sequence[Block], activation: Activation) -> bool:
+        """Subclasses and hooks may look at a layer's output, so they get it activated."""
+        return (
+            runs_kernels(x)
+            and runs_kernels(x, *self.parameters(), *(block.aggregate for block in blocks))
+            and len(blocks) == len(self.convs)
+            and 0 <= activation.dropout < 1
+            and type(self) in (Sage, Gcn)
+            and not any(conv._forward_hooks or conv._forward_pre_hooks for conv in self.convs)
+        )
+
+
+class Sage(_SummingStack):
     """This is GraphSAGE with mean aggregation."""
 
     first_hop = "mean"
@@ -85,7 +113,7 @@ class Sage(_PlainStack):
         return SageLayer(in_channels, out_channels)
 
 
-class Gcn(_PlainStack):
+class Gcn(_SummingStack):
     """This is a graph convolutional network (GCN)."""
 
     first_hop = "gcn"

@@ -10,6 +10,11 @@ from fast_trainer.distributed._batch_norm import Synchronisable
 from fast_trainer.models._activation import IDENTITY, Activation
 from fast_trainer.models._aggregate import Aggregation
 from fast_trainer.models._dense import dense
+from fast_trainer.models._gpu_activation import OPEN, Gate
+from fast_trainer.models._gpu_aggregate import degree_weights, mean_and_own, sum_block
+from fast_trainer.models._gpu_attention import attention
+from fast_trainer.models._gpu_dense import project
+from fast_trainer.models._gpu_fields import runs_kernels
 from fast_trainer.sampling._block import Block, Extra, destinations_of, extra_of
 
 _GCN_TERMS: tuple[Extra, Extra] = ("gcn_norm", "gcn_loop_weight")
@@ -22,6 +27,8 @@ def sampling_scale(block: Block, dtype: torch.dtype) -> Tensor:
 
 def neighbour_sum(x: Tensor, block: Block) -> Tensor:
     """Returns an unbiased estimate of the sum over all in-neighbours."""
+    if block.aggregate is None and runs_kernels(x):
+        return sum_block(x, block, (None, degree_weights(block, gcn=False)[1], None))
     return Aggregation(block.indptr, block.indices, scale=sampling_scale(block, _weight_type(x)))(x)
 
 
@@ -78,7 +85,13 @@ class SageLayer(nn.Module):
         self.lin_l = nn.Linear(in_channels, out_channels, bias=bias)
         self.lin_r = nn.Linear(in_channels, out_channels, bias=False)
 
-    def forward(self, x: Tensor, block: Block, activation: Activation = IDENTITY) -> Tensor:
+    def forward(self, x: Tensor, block: Block, activation: Activation = IDENTITY, before: Gate = OPEN) -> Tensor:
+        """`before` is the previous layer's activation, if that was left for this layer's kernel to apply to x."""
+        if runs_kernels(x, block.aggregate, self.lin_l.weight):
+            sums = mean_and_own(x, block, before)
+            return activation.after_product(
+                project(sums, x.shape[1], self.lin_l.weight, self.lin_r.weight, self.lin_l.bias)
+            )
         if block.aggregate is None:
             share = block.indptr.diff().clamp(min=1).to(_weight_type(x)).reciprocal().unsqueeze(1)
             inputs = Aggregation(block.indptr, block.indices, scale=share).with_destinations(x)
@@ -98,7 +111,11 @@ class GcnLayer(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, block: Block, activation: Activation = IDENTITY) -> Tensor:
+    def forward(self, x: Tensor, block: Block, activation: Activation = IDENTITY, before: Gate = OPEN) -> Tensor:
+        """`before` is as in `SageLayer`."""
+        if runs_kernels(x, block.aggregate, self.lin.weight):
+            sums = sum_block(x, block, degree_weights(block, gcn=True), before, for_product=True)
+            return activation.after_product(project(sums, x.shape[1], self.lin.weight, None, self.bias))
         dtype, own, weights = _weight_type(x), slice(block.num_dst), None
         norm, loop_weights = (extra_of(block, name).to(dtype).unsqueeze(1) for name in _GCN_TERMS)
         if block.aggregate is None:
@@ -118,6 +135,8 @@ class GinLayer(nn.Module):
         self.nn = mlp
 
     def forward(self, x: Tensor, block: Block) -> Tensor:
+        if runs_kernels(x, block.aggregate):
+            return self.nn(sum_block(x, block, degree_weights(block, gcn=False)))
         scale = sampling_scale(block, _weight_type(x))
         return self.nn(_sum_with_own(x, block, None, scale, torch.ones_like(scale)))
 
@@ -157,6 +176,10 @@ class GatLayer(nn.Module):
         heads = self.att_src.shape[1]
         vectors = torch.cat([self.att_src, self.att_dst]).unsqueeze(3)
         folded = (vectors * self.lin.weight.unflatten(0, (heads, -1))).sum(2).flatten(0, 1)
+        if runs_kernels(x, self.lin.weight):
+            edge_shares, own_shares = attention(dense([x], folded), block)
+            sums = sum_block(x, block, (edge_shares, None, own_shares), for_product=True)
+            return activation.after_product(project(sums, x.shape[1], self.lin.weight, None, self.bias, heads), heads)
         as_source, as_destination = dense([x], folded).to(_weight_type(x)).split(heads, 1)
         edge_shares, own_shares = self._attention(as_source.contiguous(), as_destination[: block.num_dst], block)
         sums = Aggregation(block.indptr, block.indices, edge_shares, own_weights=own_shares)(x)

@@ -149,6 +149,12 @@ class Block:
             return torch.searchsorted(self._indptr[1:-1], edges, right=True)
         return torch.repeat_interleave(self._indptr.diff(), output_size=len(self.indices))
 
+    @cached_property
+    def _by_source(self) -> tuple[Tensor, Tensor]:
+        # A radix sort of 32-bit keys makes half as many passes.
+        sources, order = self.indices.int().sort(stable=True)
+        return sources, order
+
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Block":
         indptr, indices, sums = (t if t is None else change(t) for t in (self._indptr, self._indices, self._aggregate))
         assert indptr is not None
@@ -165,6 +171,11 @@ def extra_of(block: Block, name: Extra) -> Tensor:
 def destinations_of(block: Block) -> Tensor:
     """Each edge's destination."""
     return block._destinations
+
+
+def sorted_by_source(block: Block) -> tuple[Tensor, Tensor]:
+    """The edges' sources in ascending order, as int32, and the position of each in `indices`. The sort is stable."""
+    return block._by_source
 
 
 def with_aggregate(block: Block, aggregate: Tensor) -> Block:
