@@ -38,7 +38,7 @@ def does_work(func, arguments, result):
 def looking_inside(mode, func, args, kwargs):
     """Runs one of our custom operators so that `mode` sees what it does."""
     with mode:
-        return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+        return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
 
 class RefuseReadsOnTheHost(TorchFunctionMode):
