@@ -12,6 +12,7 @@ from torch import nn
 from torch_geometric.nn import SAGEConv
 
 import fast_trainer as ft
+from fast_trainer.sampling._gpu_sampler import GpuSampler
 from fast_trainer.sampling._room import Room
 from fast_trainer.training.loop._loop import Loop
 from tests.emulation import Graph, Launches, emulated_gpu
@@ -42,7 +43,13 @@ def trained(dataset, model, out=None, resume=False, losses=None, **options):
 
 
 def little_room(monkeypatch):
-    """Buffers that most batches outgrow, in the sampler at first and in the step always."""
+    """Buffers that batches outgrow, in the sampler and in the step. Returns a list of the samples that were redone."""
+    redone, if_it_fitted = [], GpuSampler._if_it_fitted
+
+    def watched(sampler, launched):
+        sample = if_it_fitted(sampler, launched)
+        redone.extend([launched.step] * (sample is None))
+        return sample
 
     def too_small(batches):
         return Room.around(batches).times(0.7)
@@ -51,6 +58,8 @@ def little_room(monkeypatch):
     monkeypatch.setattr("fast_trainer.sampling._gpu_sampler.BATCHES_SEEN_AHEAD", 1)
     monkeypatch.setattr("fast_trainer.sampling._room._MARGIN", 1.0)
     monkeypatch.setattr("fast_trainer.sampling._room._GRANULE", 4)
+    monkeypatch.setattr(GpuSampler, "_if_it_fitted", watched)
+    return redone
 
 
 @pytest.fixture(params=["generated", pytest.param("cora", marks=pytest.mark.slow)])
@@ -65,7 +74,7 @@ def test_replayed_steps_equal_eager_ones_through_all_that_varies(
     request, monkeypatch, tmp_path, dataset, model, kernel_name
 ):
     """With dropout, a short last batch, batches that outgrow their room, a falling rate and a resumed run."""
-    options = {"plateau_patience": 1, "epochs": 4, "checkpoint_steps": 1, "device": kernel_name}
+    options = {"seed": 1, "plateau_patience": 1, "epochs": 4, "checkpoint_steps": 1, "device": kernel_name}
     # Every epoch after the first counts as no better, so the rate falls.
     monkeypatch.setattr("fast_trainer.training.loop._selection.merit", lambda scores, metric: (0, 0))
     assert len(dataset.splits["train"]) % CONFIG.batch_size
@@ -73,14 +82,15 @@ def test_replayed_steps_equal_eager_ones_through_all_that_varies(
     expected, _ = trained(dataset, model, cuda_graph="off", sampler="cpu", **options)
 
     graphs = request.getfixturevalue("host_gpu") if kernel_name == "cpu" else None
-    little_room(monkeypatch)
+    redone = little_room(monkeypatch)
     options |= {"cuda_graph": "on", "sampler": "cuda", "device_fraction": 1}
     losses, _ = trained(dataset, model, tmp_path / "whole", **options)
     assert losses == pytest.approx(expected, rel=2e-3, abs=1e-4)
     assert [epoch["lr"] for epoch in read_metrics(tmp_path / "whole")] == [0.01, 0.01, 0.005, 0.0025]
+    assert redone
     if graphs is not None:
         steps = [graph for graph in graphs if any("adam" in name for name in graph.names)]
-        assert sum(graph.replays for graph in steps) >= len(losses) and len(graphs) > len(steps) + 3
+        assert sum(graph.replays for graph in steps) >= len(losses) and len(steps) > 1
 
     with pytest.raises(KeyboardInterrupt):
         trained(dataset, model, tmp_path / "resumed", losses=Losses(stop_after=13), **options)
