@@ -68,7 +68,11 @@ struct HeldGraph {
 };
 
 struct HeldTable {
-  HeldTable(std::vector<ByteRows> arrays, Widening widening) : runs(std::move(arrays)), view(0, widening) {
+  using Bits = std::optional<Vector<const uint8_t>>;
+
+  HeldTable(std::vector<ByteRows> arrays, Widening widening, Bits bits)
+      : runs(std::move(arrays)), on_device(bits), view(0, widening) {
+    if (on_device) view.on_device = {on_device->data(), on_device->size()};
     if (runs.empty()) reject("A table needs at least one array.");
     view.row_bytes = runs[0].shape(1);
     if (widening != Widening::kNone && view.row_bytes % 2 != 0) reject("16-bit rows need an even size.");
@@ -78,6 +82,7 @@ struct HeldTable {
     }
   }
   std::vector<ByteRows> runs;
+  Bits on_device;
   Table view;
 };
 

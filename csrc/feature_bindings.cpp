@@ -19,7 +19,8 @@ void bind_gathers(nb::module_& m) {
       .value("float16", Widening::kFloat16)
       .value("bfloat16", Widening::kBfloat16);
   nb::class_<HeldTable>(m, "Table")
-      .def(nb::init<std::vector<ByteRows>, Widening>(), "runs"_a.noconvert(), "widening"_a);
+      .def(nb::init<std::vector<ByteRows>, Widening, HeldTable::Bits>(), "runs"_a.noconvert(), "widening"_a,
+           "on_device"_a.noconvert() = nb::none());
 
   nb::class_<Buffer>(m, "Buffer").def("bytes", &to_numpy<uint8_t>).def("allocations", [](const Buffer& buffer) {
     return std::vector<std::shared_ptr<Allocation>>((*buffer.loan)->owns_pages(), *buffer.loan);

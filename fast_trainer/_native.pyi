@@ -29,7 +29,7 @@ class Widening(enum.Enum):
     bfloat16 = 2
 
 class Table:
-    def __init__(self, runs: list[np.ndarray], widening: Widening) -> None: ...
+    def __init__(self, runs: list[np.ndarray], widening: Widening, on_device: np.ndarray | None = None) -> None: ...
 
 class Allocation:
     @property

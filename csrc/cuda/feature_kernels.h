@@ -1,4 +1,5 @@
-// Gathers feature rows, and sums those of a fused hop.
+// Gathers feature rows, and sums those of a fused hop. An element is a few neighbouring values of one row,
+// so that neighbouring threads read neighbouring addresses.
 #pragma once
 
 #include "cuda/element.h"
@@ -6,36 +7,84 @@
 
 namespace ft::device {
 
-// The table [own rows | cache slots | requested rows], with the own rows split between device and host.
-struct Tiers {
-  const void *resident, *pinned, *cache, *requested;
-  const int64_t* place_of;  // of each own row: its row in `resident`, or ~ its row in `pinned`; absent, all are pinned
-  int64_t num_own, capacity, width;
-  Widening stored;
+// Values that one instruction loads or stores.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) RowPiece {
+  T values[kCount];
+};
 
-  FT_HOST_DEVICE float value(int64_t row, int64_t column) const {
-    if (row >= num_own + capacity) return read(requested, row - num_own - capacity, column);
-    if (row >= num_own) return read(cache, row - num_own, column);
-    const int64_t place = place_of ? place_of[row] : ~row;
-    return place >= 0 ? read(resident, place, column) : read(pinned, ~place, column);
+// How the rows of all tiers are stored.
+struct RowFormat {
+  int64_t width;
+  Widening stored;
+  // The values of one element: 1, 4, or 8 of 16 bits. It divides `width`, and above 1 all tables are 16-byte aligned.
+  int64_t lanes;
+
+  FT_HOST_DEVICE int64_t pieces() const { return width / lanes; }
+  FT_HOST_DEVICE int64_t row_bytes() const { return width * (stored == Widening::kNone ? 4 : 2); }
+
+  // Calls kernel.run<stored type, lanes>(row, piece) for element i.
+  template <class Kernel>
+  FT_HOST_DEVICE void dispatch(const Kernel& kernel, int64_t i) const {
+    const int64_t row = i / pieces(), piece = i - row * pieces();
+    if (stored == Widening::kNone) {
+      return lanes == 4 ? kernel.template run<float, 4>(row, piece) : kernel.template run<float, 1>(row, piece);
+    }
+    if (lanes == 8) return kernel.template run<uint16_t, 8>(row, piece);
+    return lanes == 4 ? kernel.template run<uint16_t, 4>(row, piece) : kernel.template run<uint16_t, 1>(row, piece);
   }
-  FT_HOST_DEVICE float read(const void* rows, int64_t row, int64_t column) const {
-    if (stored == Widening::kNone) return static_cast<const float*>(rows)[row * width + column];
-    const uint16_t bits = static_cast<const uint16_t*>(rows)[row * width + column];
+  FT_HOST_DEVICE float widened(float value) const { return value; }
+  FT_HOST_DEVICE float widened(uint16_t bits) const {
     return stored == Widening::kFloat16 ? from_float16(bits) : from_bfloat16(bits);
   }
 };
 
-// For each value of the output, so that neighbouring threads read neighbouring addresses.
+// The table [own rows | cache slots | requested rows], with the own rows split between device and host.
+struct Tiers {
+  const void *resident, *pinned, *cache, *requested;
+  const int64_t* place_of;  // of each own row: its row in `resident`, or ~ its row in `pinned`
+  const int32_t* reader_of;  // if given, `pinned` is a staged copy, which has pinned row p at reader_of[p]
+  bool all_resident;  // Without `place_of`, the own rows are all resident or all pinned, in their order.
+  int64_t num_own, capacity;
+  RowFormat format;
+
+  FT_HOST_DEVICE int64_t place(int64_t own_row) const {
+    return place_of ? place_of[own_row] : all_resident ? own_row : ~own_row;
+  }
+  // The row's number among the pinned rows, or a negative number if it is none of them.
+  FT_HOST_DEVICE int64_t pinned_row(int64_t row) const { return row < 0 || row >= num_own ? -1 : ~place(row); }
+
+  // The row's address. It is null for a negative row, and for a row whose tier is not given.
+  FT_HOST_DEVICE const void* find(int64_t row) const {
+    if (row < 0) return nullptr;
+    if (row >= num_own + capacity) return at(requested, row - num_own - capacity);
+    if (row >= num_own) return at(cache, row - num_own);
+    const int64_t found = place(row);
+    return found >= 0 ? at(resident, found) : at(pinned, reader_of ? reader_of[~found] : ~found);
+  }
+  FT_HOST_DEVICE const void* at(const void* rows, int64_t row) const {
+    return rows ? static_cast<const char*>(rows) + row * format.row_bytes() : nullptr;
+  }
+};
+
+// out[r] = row rows[r] as float32. Every row must be in a tier.
 struct GatherRows {
   Tiers tiers;
   const int64_t* rows;
   float* out;
 
-  FT_HOST_DEVICE void operator()(int64_t i) const { out[i] = tiers.value(rows[i / tiers.width], i % tiers.width); }
+  FT_HOST_DEVICE void operator()(int64_t i) const { tiers.format.dispatch(*this, i); }
+
+  template <class T, int kLanes>
+  FT_HOST_DEVICE void run(int64_t r, int64_t piece) const {
+    const auto read = static_cast<const RowPiece<T, kLanes>*>(tiers.find(rows[r]))[piece];
+    RowPiece<float, kLanes> wide;
+    for (int lane = 0; lane < kLanes; ++lane) wide.values[lane] = tiers.format.widened(read.values[lane]);
+    reinterpret_cast<RowPiece<float, kLanes>*>(out + r * tiers.format.width)[piece] = wide;
+  }
 };
 
-// The same for the fused first hop. Negative rows are skipped.
+// out[d] = the sum or mean of the rows of destination d's edges. Rows that are in no tier count as zeros.
 struct ReduceRows {
   Tiers tiers;
   const int64_t *indptr, *rows;
@@ -43,17 +92,55 @@ struct ReduceRows {
   bool mean;
   float* out;
 
-  FT_HOST_DEVICE void operator()(int64_t i) const {
-    const int64_t begin = indptr[i / tiers.width], end = indptr[i / tiers.width + 1];
+  FT_HOST_DEVICE void operator()(int64_t i) const { tiers.format.dispatch(*this, i); }
+
+  template <class T, int kLanes>
+  FT_HOST_DEVICE void run(int64_t d, int64_t piece) const {
+    const int64_t begin = indptr[d], end = indptr[d + 1];
     const float share = mean && end > begin ? 1.0f / static_cast<float>(end - begin) : 1.0f;
-    float total = 0;
+    RowPiece<float, kLanes> total{};
     for (int64_t e = begin; e < end; ++e) {
-      if (rows[e] >= 0) total += (weights ? share * weights[e] : share) * tiers.value(rows[e], i % tiers.width);
+      const void* const row = tiers.find(rows[e]);
+      if (!row) continue;
+      const auto read = static_cast<const RowPiece<T, kLanes>*>(row)[piece];
+      const float weight = weights ? share * weights[e] : share;
+      for (int lane = 0; lane < kLanes; ++lane) total.values[lane] += weight * tiers.format.widened(read.values[lane]);
     }
-    out[i] = total;
+    reinterpret_cast<RowPiece<float, kLanes>*>(out + d * tiers.format.width)[piece] = total;
   }
 };
 
-#define FT_FEATURE_KERNELS(X) X(GatherRows) X(ReduceRows)
+// For each of a batch's reads: claims its row, if that is pinned. It does not matter which reader of a row writes
+// last. Entries of rows that the batch does not read are never looked at, so `reader_of` needs no clearing.
+struct ClaimRows {
+  Tiers tiers;
+  const int64_t* reads;
+  int32_t* reader_of;
+
+  FT_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t row = tiers.pinned_row(reads[i]);
+    if (row >= 0) reader_of[row] = static_cast<int32_t>(i);
+  }
+};
+
+// Copies each claimed row to its reader's row of `staged`, so that it crosses the bus once.
+struct StageRows {
+  Tiers tiers;
+  const int64_t* reads;
+  const int32_t* reader_of;
+  void* staged;
+
+  FT_HOST_DEVICE void operator()(int64_t i) const { tiers.format.dispatch(*this, i); }
+
+  template <class T, int kLanes>
+  FT_HOST_DEVICE void run(int64_t r, int64_t piece) const {
+    const int64_t row = tiers.pinned_row(reads[r]), pieces = tiers.format.pieces();
+    if (row < 0 || reader_of[row] != r) return;
+    using Piece = RowPiece<T, kLanes>;
+    static_cast<Piece*>(staged)[r * pieces + piece] = static_cast<const Piece*>(tiers.pinned)[row * pieces + piece];
+  }
+};
+
+#define FT_FEATURE_KERNELS(X) X(GatherRows) X(ReduceRows) X(ClaimRows) X(StageRows)
 
 }  // namespace ft::device

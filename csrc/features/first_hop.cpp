@@ -30,7 +30,8 @@ Buffer FirstHop::reduce(Table table, std::span<const int64_t> indptr, std::span<
     const int64_t ahead = std::clamp<int64_t>(kBytesAhead / bytes, 1, kRing / 2);
     const std::byte* located[kRing];
     const auto locate = [&](int64_t edge) {
-      return located[edge % kRing] = edge >= num_edges || rows[edge] == kNoRow ? nullptr : table.row(rows[edge]);
+      const bool is_skipped = edge >= num_edges || rows[edge] == kNoRow || table.is_on_device(rows[edge]);
+      return located[edge % kRing] = is_skipped ? nullptr : table.row(rows[edge]);
     };
     for (int64_t edge = 0; edge < ahead; ++edge) locate(edge);
     int64_t num_widened = 0;

@@ -115,6 +115,16 @@ void gather(const Table& table, std::span<const int64_t> rows, std::byte* out, i
 
 Buffer gather(const Table& table, std::span<const int64_t> rows, std::optional<int64_t> num_marked, BufferPool& pool,
               const StopFlag& stop) {
+  std::vector<int64_t> on_host;
+  if (!table.on_device.empty()) {
+    on_host.resize(rows.size());
+    size_t count = 0;
+    for (const int64_t row : rows) {
+      on_host[count] = row;
+      count += !table.is_on_device(row);
+    }
+    rows = std::span(on_host).first(count);
+  }
   const int64_t row_bytes = table.output_row_bytes(), stride = row_bytes + (num_marked ? sizeof(float) : 0);
   Buffer result = pool.acquire(rows.size() * stride);
   std::byte* const out = result.as<std::byte>();

@@ -22,6 +22,7 @@ void gather(const Table& table, std::span<const int64_t> rows, std::byte* out, i
 
 // Gathers the rows into a pooled buffer. If `num_marked` is given, each row ends in one
 // more float32, which is 1 in the first `num_marked` rows and 0 in the others.
+// Rows that are on a device are left out.
 Buffer gather(const Table& table, std::span<const int64_t> rows, std::optional<int64_t> num_marked, BufferPool& pool,
               const StopFlag& stop);
 

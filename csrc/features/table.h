@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "common/errors.h"
@@ -35,8 +36,15 @@ class Table {
     return run->data + (index - run->first_row) * row_bytes;
   }
 
+  bool is_on_device(int64_t index) const {
+    const size_t byte = static_cast<size_t>(index) / 8;
+    return byte < on_device.size() && (on_device[byte] >> (index & 7) & 1);
+  }
+
   int64_t row_bytes;
   Widening widening;
+  // A bit for each of the first rows, lowest bit first. Those that are set are left for a device to gather and sum.
+  std::span<const uint8_t> on_device;
 
  private:
   struct Run {

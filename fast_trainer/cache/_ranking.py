@@ -44,6 +44,9 @@ def remote_ranking(scores: np.ndarray, local_nodes: slice) -> np.ndarray:
 def hottest_local(workload: Workload, fraction: float) -> np.ndarray:
     """The share of this rank's nodes that its batches need most. `partition` has put them first in each part."""
     book = workload.data.book
+    if fraction in (0, 1):
+        own = workload.local_nodes
+        return np.arange(own.start, own.stop if fraction else own.start)
     if not workload.is_partitioned:
         return np.sort(highest_first(np.abs(access_probability(workload)))[: math.ceil(fraction * book.total)])
     parts = book.parts_of(workload.rank, workload.num_ranks)

@@ -1,6 +1,15 @@
 import torch
 
 from fast_trainer.core._errors import InputError, shown
+from fast_trainer.core._machine import spare_memory
+
+
+def free_memory(device: torch.device) -> int:
+    """Returns the bytes that new tensors can take on the device, with those that torch has cached."""
+    if device.type != "cuda":
+        return spare_memory()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def usable_device(name: torch.device | str) -> torch.device:

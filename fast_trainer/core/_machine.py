@@ -24,5 +24,10 @@ def usable_memory() -> int:
     return min(limits)
 
 
+def spare_memory() -> int:
+    """Returns the bytes that may be locked or filled without harm: half of those that are available."""
+    return min(psutil.virtual_memory().available, usable_memory()) // 2
+
+
 def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -117,3 +117,8 @@ share = number("a share from 0 to 1", lambda value: 0 <= value <= 1)
 below_one = number("at least 0 and below 1", lambda value: 0 <= value < 1)
 random_seed = whole(0, 2**64 - 1)
 thread_count = whole(1, 1024)
+_share_or_auto = number("auto or a share from 0 to 1", lambda value: 0 <= value <= 1)
+
+
+def share_or_auto(name: str, value: Any) -> float | str:
+    return value if isinstance(value, str) and value == "auto" else _share_or_auto(name, value)

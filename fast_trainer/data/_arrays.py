@@ -46,10 +46,15 @@ def read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
-def native_table(runs: Iterable[np.ndarray], widen_from: str = "none") -> _native.Table:
-    """The rows of several arrays, one after the other, for the C++ core to gather from."""
+def native_table(
+    runs: Iterable[np.ndarray], widen_from: str = "none", on_device: np.ndarray | None = None
+) -> _native.Table:
+    """The rows of several arrays, one after the other, for the C++ core to gather from.
+
+    The core skips the rows whose bits are set in `on_device`.
+    """
     as_bytes = [(rows[:, None] if rows.ndim == 1 else rows).view(np.uint8) for rows in runs]
-    return _native.Table(as_bytes, _native.Widening[widen_from])
+    return _native.Table(as_bytes, _native.Widening[widen_from], on_device)
 
 
 def map_npy(path: Path) -> np.ndarray:

@@ -5,38 +5,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fast_trainer import _native
 from fast_trainer.core._batch import map_tensors
 from fast_trainer.core._generators import mapped
-from fast_trainer.core._kernels import launch
-from fast_trainer.data._arrays import rows_per_chunk
-from fast_trainer.data._features import Features
+from fast_trainer.features._device_rows import DeviceRows, Tiers
 from fast_trainer.features._host import HostStore
 from fast_trainer.features._store import LocalStore, Read
 from fast_trainer.sampling._first_hop import FirstHop
-from fast_trainer.sampling._gpu import Gpu, KernelMismatch, readable_on
+from fast_trainer.sampling._gpu import Gpu, KernelMismatch
 from fast_trainer.sampling._sample import Rows
 
 
 class GpuStore(LocalStore):
-    """Gathers with the CUDA kernels. The `hottest` of the `own` nodes lie on the device, the others in pinned memory.
+    """Gathers for the GPU sampler with the CUDA kernels, from resident rows and from the others in pinned memory.
 
-    Its first rows are compared with those of `twin`, which holds the same nodes on the host.
+    The first rows ever read from `own` are compared with those of `twin`, which holds the same nodes on the host.
     """
 
     def __init__(
-        self, twin: HostStore, gpu: Gpu, features: Features, own: slice, hottest: np.ndarray, first_hop: FirstHop | None
+        self, gpu: Gpu, own: DeviceRows, first_hop: FirstHop | None, prefetch: int, twin: HostStore | None = None
     ) -> None:
-        super().__init__(twin.prefetch)
-        self._gpu, self._features, self._first_hop, self._num_own = gpu, features, first_hop, own.stop - own.start
-        self._twin: HostStore | None = twin
-        others = np.setdiff1d(np.arange(own.start, own.stop), hottest, assume_unique=True)
-        place_of = np.empty(self._num_own, np.int64)
-        place_of[hottest - own.start], place_of[others - own.start] = np.arange(len(hottest)), ~np.arange(len(others))
-        with gpu.working():
-            self._resident = self._filled(gpu.empty(len(hottest) * features.row_bytes, dtype=torch.uint8), hottest)
-            self._pinned = self._filled(gpu.pinned(len(others) * features.row_bytes), others)
-            self._place_of = readable_on(gpu.device, place_of) if len(hottest) else None
+        super().__init__(prefetch)
+        self._gpu, self._own, self._pinned, self._first_hop, self._twin = gpu, own, own.pinned, first_hop, twin
+        gpu.borrow(own.resident, own.place_of)
 
     def rows(self, reads: Generator[Read, None, None], num_reads: int) -> Generator[Rows, None, None]:
         """It only queues work for the GPU, so a thread would gain nothing."""
@@ -51,42 +41,29 @@ class GpuStore(LocalStore):
 
     def gather(self, read: Read) -> Rows:
         with self.working():
-            twin = self._twin
+            twin = None if self._own.is_checked else self._twin
             expected = None if twin is None else twin.gather(map_tensors(read, lambda t: t.to("cpu", copy=True)))
             rows = self._gather(read)
             if expected is not None:
                 _compare(rows, expected)
-                self._twin = None if len(rows.x) else self._twin
+                self._own.is_checked = len(rows.x) > 0
             return rows._replace(ready=self._gpu.work_so_far())
 
     def _gather(self, read: Read) -> Rows:
-        gpu, width, remote = self._gpu, self._features.width, read.remote
-        cache, fetched = (None, None) if remote is None else (remote.cache, remote.fetched)
-        tiers = (
-            (self._resident, self._pinned, cache, fetched, self._place_of),
-            self._num_own,
-            0 if cache is None else len(cache),
-            width,
-            _native.Widening[self._features.widening],
-        )
-        x, sums = gpu.empty(len(read.rows), width, dtype=torch.float32), None
-        launch("GatherRows", gpu.device, x.numel(), tiers, read.rows, x)
+        remote, sums = read.remote, None
+        tiers = Tiers(self._own, self._pinned, *(() if remote is None else (remote.cache, remote.fetched)))
         if self._first_hop is not None and read.fused is not None:
-            sums, indptr, mean = torch.empty_like(x), read.fused.indptr, self._first_hop.kind == "mean"
-            launch("ReduceRows", gpu.device, x.numel(), tiers, indptr, read.source_rows, read.fused.weights, mean, sums)
+            if self._pinned is not None:
+                tiers = tiers.staged(torch.cat([read.rows, read.source_rows]))
+            indptr, mean = read.fused.indptr, self._first_hop.kind == "mean"
+            sums = tiers.reduced(indptr, read.source_rows, read.fused.weights, mean)
             if remote is not None and len(remote.sums):
                 counts = indptr.diff()[remote.summed, None] if mean else 1
                 sums.index_add_(0, remote.summed, remote.sums / counts)
+        x = tiers.gathered(read.rows)
         if remote is not None and len(remote.kept):
             remote.cache[remote.slots] = remote.fetched[remote.kept]
         return Rows(x, sums)
-
-    def _filled(self, memory: Tensor, nodes: np.ndarray) -> Tensor:
-        rows, step = memory.view(len(nodes), self._features.row_bytes), rows_per_chunk(self._features.row_bytes)
-        for start in range(0, len(nodes), step):
-            chunk = self._features.take(nodes[start : start + step])
-            rows[start : start + step] = torch.from_numpy(chunk.view(np.uint8))
-        return rows
 
 
 def _compare(found: Rows, expected: Rows) -> None:

@@ -1,50 +1,62 @@
+"""Completes, on the device, the rows and sums that the host has gathered without the resident rows."""
+
 from typing import NamedTuple
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fast_trainer.data._arrays import rows_per_chunk
-from fast_trainer.data._features import Features, as_tensor
-from fast_trainer.features._store import LocalStore, Read
-from fast_trainer.sampling._sample import Rows
-
-_NOT_RESIDENT = -1
+from fast_trainer.features._device_rows import DeviceRows, Tiers
 
 
-class _Merge(NamedTuple):
-    """Puts a batch's copied rows and its resident rows in their order. A column beyond the features marks the seeds."""
+class FusedSources(NamedTuple):
+    """The edges of a fused hop, with the row that each one reads."""
 
-    resident: Tensor
-    on_host: Tensor
-    on_device: Tensor
-    slots: Tensor
-    num_marked: int
+    indptr: Tensor
+    rows: Tensor
+    weights: Tensor | None
+    mean: bool
+
+
+class ResidentShare(NamedTuple):
+    """The device's share of one read. Its tensors travel with the batch, and the host never waits for its results."""
+
+    own: DeviceRows
+    rows: Tensor
+    fused: FusedSources | None
+    num_marked: int | None
+    """If set, an extra column is 1 in this many first rows and 0 in the others."""
 
     def merged(self, copied: Tensor) -> Tensor:
-        x, width = copied.new_empty(len(self.on_host) + len(self.slots), copied.shape[1]), self.resident.shape[1]
-        x[self.on_host] = copied
-        x[self.on_device, :width] = self.resident.index_select(0, self.slots).to(x.dtype)
-        x[: self.num_marked, width:], x[self.num_marked :, width:] = 1, 0
+        own, width = self.own, self.own.resident.shape[1]
+        if own.uses_kernels and self.num_marked is None:
+            rows = self.rows
+            if len(copied):
+                on_host = own.places(rows) < 0
+                rows = torch.where(on_host, on_host.cumsum(0) + (own.num_own - 1), rows)
+            return Tiers(own, requested=copied).gathered(rows)
+        places = own.places(self.rows)
+        x = own.resident.index_select(0, places.clamp(min=0)).float()
+        if len(copied):
+            positions = ((places < 0).cumsum(0) - 1).clamp(min=0)
+            x = torch.where(places[:, None] < 0, copied[:, :width].index_select(0, positions), x)
+        if self.num_marked is not None:
+            x = F.pad(x, (0, 1))
+            x[: self.num_marked, width] = 1
         return x
 
+    def summed(self, of_host: Tensor | None) -> Tensor | None:
+        if self.fused is None:
+            return None
+        sums = Tiers(self.own).reduced(*self.fused) if self.own.uses_kernels else _plain_sums(self.own, self.fused)
+        return sums if of_host is None else sums.add_(of_host)
 
-class ResidentStore(LocalStore):
-    """Wraps a host store, and keeps the rows of `nodes` on the device so that they never cross the bus again."""
 
-    def __init__(self, host: LocalStore, features: Features, nodes: np.ndarray, device: torch.device) -> None:
-        super().__init__(host.prefetch)
-        self._host = host
-        self._slot_of = np.full(features.book.total, _NOT_RESIDENT, np.int32 if len(nodes) < 2**31 else np.int64)
-        self._slot_of[nodes] = np.arange(len(nodes))
-        dtype, step = getattr(torch, features.dtype), rows_per_chunk(features.row_bytes)
-        self._rows = torch.empty(len(nodes), features.width, dtype=dtype, device=device)
-        for start in range(0, len(nodes), step):
-            self._rows[start : start + step] = as_tensor(features.take(nodes[start : start + step]), features.dtype)
-
-    def gather(self, read: Read) -> Rows:
-        slots = self._slot_of.take(read.nodes.numpy())
-        on_host, on_device = np.flatnonzero(slots == _NOT_RESIDENT), np.flatnonzero(slots != _NOT_RESIDENT)
-        rows = self._host.gather(read._replace(rows=torch.from_numpy(read.rows.numpy()[on_host])))
-        places = torch.from_numpy(on_host), torch.from_numpy(on_device), torch.from_numpy(slots[on_device])
-        return rows._replace(resident=_Merge(self._rows, *places, read.num_marked or 0))
+def _plain_sums(own: DeviceRows, fused: FusedSources) -> Tensor:
+    places = own.places(fused.rows)
+    weights = (places >= 0).float() if fused.weights is None else (places >= 0) * fused.weights
+    table, places = own.resident, places.clamp(min=0)
+    if table.dtype != torch.float32:
+        table, places = table.index_select(0, places).float(), torch.arange(len(places), device=own.device)
+    sums = F.embedding_bag(places, table, fused.indptr[:-1], mode="sum", per_sample_weights=weights)
+    return sums / fused.indptr.diff().clamp(min=1)[:, None] if fused.mean else sums

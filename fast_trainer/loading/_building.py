@@ -1,9 +1,8 @@
 """Chooses the sampler and stacks the feature stores of a graph's batch stream."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 import xxhash
 
@@ -12,14 +11,15 @@ from fast_trainer.cache._ranking import hottest_local
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._kernels import has_kernels
 from fast_trainer.data._dataset import Dataset, fingerprint_of
+from fast_trainer.data._features import Features
 from fast_trainer.data._graph_data import GraphData
-from fast_trainer.data._sets import EdgeType
+from fast_trainer.data._sets import EdgeType, only
 from fast_trainer.distributed._job import Job
+from fast_trainer.features._device_rows import DeviceRows
 from fast_trainer.features._exchange import FeatureExchange
 from fast_trainer.features._gpu import GpuStore
 from fast_trainer.features._host import HostStore
 from fast_trainer.features._remote import RemoteStore
-from fast_trainer.features._resident import ResidentStore
 from fast_trainer.features._store import FeatureStore, LocalStore
 from fast_trainer.loading._device import DevicePrefetcher
 from fast_trainer.loading._stream import BatchStream
@@ -29,20 +29,24 @@ from fast_trainer.sampling._first_hop import FirstHop
 from fast_trainer.sampling._gpu import Gpu, check_kernels
 from fast_trainer.sampling._gpu_sampler import GpuSampler
 from fast_trainer.sampling._host_sampler import HostSampler
+from fast_trainer.sampling._sample import Sampler
 from fast_trainer.sampling._step import Steps
 from fast_trainer.sampling._workload import Workload
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadingOptions:
-    """Where and how far ahead batches are prepared. None of this changes their values."""
+    """Where and how far ahead batches are prepared. None of this changes their values, but for the rounding of sums."""
 
     device: torch.device
     num_threads: int
     prefetch: int
     device_prefetch: bool = True
     sampler: str = "cpu"
-    device_fraction: float = 0.0
+    device_fraction: float | str = 0.0
+    """This and `sampler` may be auto until `placed` has decided them."""
+    resident: DeviceRows | None = None
+    """The rows of `device_fraction`, once they are uploaded."""
     cache: CacheChoice = CacheChoice()  # noqa: RUF009
     edge_ids: bool = False
     cuda_graph: bool = False
@@ -61,44 +65,69 @@ def open_stream(
         raise InputError("fuse needs the features; leave out fuse or features=False.")
     if job.size > 1:
         _check_alike(job, dataset, workload, {"features": features, "fuse": fuse, "prefetch > 0": prefetch > 0})
+    if features and options.resident is None:
+        options = dataclasses.replace(options, resident=uploaded_rows(workload, options))
     gpu, marks_seeds = Gpu(device) if options.sampler == "cuda" else None, data.examples.marks_seeds
     stores: dict[str, FeatureStore] = {}
     for name, inputs in data.model_inputs.items() if features else ():
         parts = inputs.book.parts_of(job.rank, job.size) if workload.fetches else range(len(inputs.book))
-        host = HostStore(inputs, parts, first_hop, prefetch, widen=device.type == "cpu", marks_seeds=marks_seeds)
-        hottest = hottest_local(workload, options.device_fraction) if options.device_fraction else np.zeros(0, np.int64)
-        local: LocalStore = host
-        if gpu is not None:
-            local = GpuStore(host, gpu, inputs, workload.local_nodes, hottest, first_hop)
-        elif len(hottest):
-            local = ResidentStore(host, inputs, hottest, device)
+        local = local_store(inputs, parts, options, gpu, first_hop, marks_seeds)
         stores[name] = local
         if workload.fetches:
             exchange = FeatureExchange(inputs, job, first_hop, prefetch)
             stores[name] = RemoteStore(local, exchange, options.cache.planner(workload))
+    return stream_of(data, workload, len(workload.fanouts), stores, options, gpu, first_hop)
+
+
+def uploaded_rows(workload: Workload, options: LoadingOptions) -> DeviceRows | None:
+    """The hottest of this rank's rows on the device, or None where neither they nor the GPU sampler are wanted."""
+    if options.sampler == "cpu" and not options.device_fraction:
+        return None
+    hottest = hottest_local(workload, float(options.device_fraction))
+    return DeviceRows.uploaded(only(workload.data.model_inputs), workload.local_nodes, hottest, options.device)
+
+
+def local_store(
+    inputs: Features,
+    parts: Sequence[int],
+    options: LoadingOptions,
+    gpu: Gpu | None,
+    first_hop: FirstHop | None = None,
+    marks_seeds: bool = False,
+) -> LocalStore:
+    """The store of this rank's own rows, for the GPU sampler if `gpu` is given. Rows without parts are all resident."""
+    own, prefetch, widen = options.resident, options.prefetch, options.device.type == "cpu"
+    if gpu is not None and own is not None and not inputs.parts:
+        return GpuStore(gpu, own, first_hop, prefetch)
+    resident = own if gpu is None and own is not None and len(own.resident) else None
+    host = HostStore(inputs, parts, first_hop, prefetch, widen=widen, marks_seeds=marks_seeds, resident=resident)
     if gpu is None:
-        return host_stream(data, workload, len(workload.fanouts), stores, options, first_hop)
-    prefetcher = DevicePrefetcher(device, options.device_prefetch, sampled_there=True)
-    sampler = GpuSampler(gpu, data, first_hop, prefetch, options.cuda_graph)
-    return BatchStream(workload, sampler, stores, prefetcher, edge_ids=options.edge_ids, on_device=_on(device, data))
+        return host
+    assert own is not None
+    return GpuStore(gpu, own, first_hop, prefetch, twin=host)
 
 
-def host_stream(
+def stream_of(
     data: GraphData,
     steps: Steps,
     num_hops: int,
     stores: Mapping[str, FeatureStore],
     options: LoadingOptions,
+    gpu: Gpu | None = None,
     first_hop: FirstHop | None = None,
 ) -> BatchStream:
-    """A stream on the host's sampler. Where a plain host store has all rows, the sampler's threads gather them."""
-    table = next((store for store in stores.values() if isinstance(store, HostStore)), None)
-    sampler = HostSampler(data, num_hops, options.num_threads, options.prefetch, first_hop, table)
-    others = {name: store for name, store in stores.items() if store is not table}
-    prefetcher = DevicePrefetcher(options.device, options.device_prefetch)
+    """A stream on the GPU sampler if `gpu` is given. The host sampler's threads gather from a plain host store."""
+    sampler: Sampler
+    if gpu is None:
+        table = next((store for store in stores.values() if isinstance(store, HostStore)), None)
+        sampler = HostSampler(data, num_hops, options.num_threads, options.prefetch, first_hop, table)
+        stores = {name: store for name, store in stores.items() if store is not table}
+    else:
+        sampler = GpuSampler(gpu, data, first_hop, options.prefetch, options.cuda_graph, options.num_threads)
+    prefetcher = DevicePrefetcher(options.device, options.device_prefetch, sampled_there=gpu is not None)
     marks_seeds, on_device = data.examples.marks_seeds, _on(options.device, data)
     return BatchStream(
-        steps, sampler, others, prefetcher, marks_seeds=marks_seeds, edge_ids=options.edge_ids, on_device=on_device
+        steps, sampler, stores, prefetcher, marks_seeds=marks_seeds, edge_ids=options.edge_ids, on_device=on_device
     )
 
 
@@ -106,8 +135,12 @@ def _on(device: torch.device, data: GraphData) -> dict[EdgeType, DeviceGraph] | 
     return {key: DeviceGraph(edges, device) for key, edges in data.edge_sets.items()} if has_kernels(device) else None
 
 
+def needs_cpu_sampler(workload: Workload) -> bool:
+    return workload.sampling.replay or workload.sampling.weighted or workload.data.examples.marks_seeds
+
+
 def check_gpu_sampler(workload: Workload, device: torch.device) -> None:
-    if workload.sampling.replay or workload.sampling.weighted or workload.data.examples.marks_seeds:
+    if needs_cpu_sampler(workload):
         raise InputError("The sampler cuda takes no subgraphs, replay or weighted sampling; choose the sampler cpu.")
     check_kernels(device)
 

@@ -11,12 +11,13 @@ from fast_trainer.cache._names import DEFAULT_CACHE, DEFAULT_SIZE, DEFAULT_WINDO
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError
-from fast_trainer.core._options import fanout_list, one_of, random_seed, share, thread_count, whole
+from fast_trainer.core._options import fanout_list, one_of, random_seed, share_or_auto, thread_count, whole
 from fast_trainer.data._dataset import Dataset, data_of
 from fast_trainer.distributed._job import ALONE, current_job
 from fast_trainer.loading._building import LoadingOptions, open_stream
+from fast_trainer.loading._placement import placed
 from fast_trainer.loading._stream import BatchStream
-from fast_trainer.sampling._config import SamplingConfig
+from fast_trainer.sampling._config import SAMPLERS, SamplingConfig
 from fast_trainer.sampling._workload import Workload
 
 
@@ -37,11 +38,11 @@ class Loader:
         fuse: A model's `first_hop`. The loader then reduces the outermost hop into `blocks[0].aggregate`.
         labor: Destinations draw overlapping neighbours (LABOR-0), so that batches have fewer nodes.
         weighted: Draw in proportion to the edge weights. An edge of weight 0 is never drawn.
-        sampler: With `cuda`, kernels on the device sample and gather the same batches.
+        sampler: With `cuda`, kernels on the device sample and gather the same batches. `auto` chooses.
         distributed: In a process group, `seeds` and `batch_size` are those of all ranks, and each rank
             gets its share of every batch. Off, this process works alone.
         cache, cache_size, cache_window: Which remote rows a rank keeps on a partitioned dataset.
-        device_fraction: The share of the local rows, hottest first, that is kept on the device.
+        device_fraction: The share of the local rows, hottest first, that is kept on the device, or `auto`.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Loader:
         cache: str = DEFAULT_CACHE,
         cache_size: float = DEFAULT_SIZE,
         cache_window: int = DEFAULT_WINDOW,
-        device_fraction: float = 0.0,
+        device_fraction: float | str = 0.0,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise InputError(f"A Dataset is needed, not {type(dataset).__name__}; see Dataset.open and from_pyg.")
@@ -87,8 +88,8 @@ class Loader:
             num_threads=num_threads,
             prefetch=num_threads + 1 if prefetch is None else whole(0)("prefetch", prefetch),
             device_prefetch=bool(device_prefetch),
-            sampler=one_of("cpu", "cuda")("sampler", sampler),
-            device_fraction=share("device_fraction", device_fraction),
+            sampler=one_of(*SAMPLERS)("sampler", sampler),
+            device_fraction=share_or_auto("device_fraction", device_fraction),
             cache=CacheChoice(cache, cache_size, cache_window),
             edge_ids=edge_ids,
         )
@@ -124,4 +125,5 @@ class Loader:
         job, data = current_job() if self._distributed else ALONE, data_of(self._dataset)
         place = {"seed": self._seed, "shuffle": self._shuffle, "rank": job.rank, "num_ranks": job.size}
         workload = Workload(data=data, examples=self._examples, sampling=self._sampling, **place)
-        return open_stream(self._dataset, workload, job, self._options, self._fuse, self._features)
+        options = placed(self._options, workload, job, self._fuse, features=self._features)
+        return open_stream(self._dataset, workload, job, options, self._fuse, self._features)

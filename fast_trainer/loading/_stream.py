@@ -94,7 +94,7 @@ class BatchStream:
     def _batch(self, parcel: Parcel) -> Batch:
         """Finishes a parcel that has reached the device."""
         for key, block in parcel.layers[0].items() if parcel.layers and parcel.rows else ():
-            if (sums := parcel.rows[key.source].aggregate) is not None:
+            if (sums := _sums_of(parcel.rows[key.source])) is not None:
                 parcel.layers[0][key] = with_aggregate(block, sums)
         for blocks in parcel.layers if self.on_device else ():
             assert self.on_device is not None
@@ -112,6 +112,10 @@ def _seeds_alone(step: Step) -> Sample:
 
 def _x_of(rows: Rows) -> Tensor:
     return (rows.x if rows.resident is None else rows.resident.merged(rows.x)).float()
+
+
+def _sums_of(rows: Rows) -> Tensor | None:
+    return rows.aggregate if rows.resident is None else rows.resident.summed(rows.aggregate)
 
 
 def _flat(by_set: dict[K, V]) -> V | dict[K, V]:

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 EPOCHS, HIDDEN = 30, 128
 FUSE = ("auto", "on", "off")
+SAMPLERS = ("auto", "cpu", "cuda")
+SAMPLER_HELP = "cpu, cuda to sample and gather on the GPU, or auto for the faster one"
+FRACTION_HELP = "share of the local rows, hottest first, kept on the device; auto: what fits on a GPU"
 FUSE_HELP = "sum the outermost hop where its rows are stored: auto (where that is exact), on or off"
 
 # A small graph would otherwise get too few updates to learn anything.

@@ -40,15 +40,17 @@ class Gpu:
         """An event that follows all work queued so far, or None on the host."""
         return None if self._stream is None else self._stream.record_event()
 
-    def empty(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
     def upload(self, values: np.ndarray) -> Tensor:
         """Waits for the copy, so `values` may change afterwards."""
         return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(self.device, copy=True)
 
-    def pinned(self, size: int) -> Tensor:
-        return pinned_bytes(size, self.device)
+    def borrow(self, *tensors: Tensor | None) -> None:
+        """Lets this stream read tensors that the current stream has written, and may free."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+            for tensor in tensors:
+                if tensor is not None:
+                    tensor.record_stream(self._stream)
 
 
 def fits_on(device: torch.device, num_bytes: int) -> bool:

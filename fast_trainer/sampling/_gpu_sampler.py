@@ -45,7 +45,10 @@ class GpuSampler:
     for bit. With `graphed`, a sample is one replay of a CUDA graph.
     """
 
-    def __init__(self, gpu: Gpu, data: GraphData, first_hop: FirstHop | None, prefetch: int, graphed: bool) -> None:
+    def __init__(
+        self, gpu: Gpu, data: GraphData, first_hop: FirstHop | None, prefetch: int, graphed: bool, num_threads: int = 1
+    ) -> None:
+        self._num_threads = num_threads
         self._gpu, self._data, self._first_hop, self._graphed = gpu, data, first_hop, graphed
         self._graph, self._ahead = DeviceGraph(data.graph, gpu.device), min(prefetch, _MOST_AHEAD)
         self._buffers: SampleBuffers | None = None
@@ -72,7 +75,8 @@ class GpuSampler:
 
     def _make_room(self, steps: list[Step]) -> None:
         """Sets up buffers that hold these steps and all earlier ones, and checks them against the host."""
-        expected = list(HostSampler(self._data, len(steps[0].hops), first_hop=self._first_hop).samples(steps))
+        on_host = HostSampler(self._data, len(steps[0].hops), self._num_threads, len(steps), self._first_hop)
+        expected = list(on_host.samples(steps))
         room = Room.around(chain(map(Room.used_by, expected), [self._buffers.room] if self._buffers else []))
         with self._gpu.working():
             buffers = SampleBuffers(self._graph, room, list(map(only, steps[0].hops)), self._first_hop)

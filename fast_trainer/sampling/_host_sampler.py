@@ -22,10 +22,11 @@ BATCHES_IN_USE = 4
 class HostTable(Protocol):
     """Feature rows that all lie on this host, so that a sampler's thread can gather them right after sampling."""
 
-    table: _native.Table
+    table: _native.Table | None
+    """None if a device has all the rows."""
 
-    def as_rows(self, x: np.ndarray, aggregate: np.ndarray | None) -> Rows:
-        """Gives gathered bytes their type and shape."""
+    def as_rows(self, sample: Sample, node_set: str, x: np.ndarray | None, aggregate: np.ndarray | None) -> Rows:
+        """Gives the bytes that were gathered for a sample their type and shape."""
 
 
 class HostSampler:
@@ -71,9 +72,9 @@ class HostSampler:
         if self._is_fused:
             weights = None if (raw := made.weights()) is None else torch.from_numpy(raw.view(np.float32))
             hops[-1] = FusedHop(hops[-1].indptr, hops[-1][1], weights, step.hops[-1][edge_type])
-        rows = {}
-        if self._features is not None and (x := made.features()) is not None:
-            rows[node_set] = self._features.as_rows(x, made.aggregate())
         nodes = {node_set: torch.from_numpy(made.nodes())}
         meter = Meter(sample=made.sample_seconds, gather=made.gather_seconds)
-        return Sample(step, nodes, [{edge_type: hop} for hop in hops], rows, meter, made.allocations())
+        sample = Sample(step, nodes, [{edge_type: hop} for hop in hops], {}, meter, made.allocations())
+        if self._features is not None:
+            sample.rows[node_set] = self._features.as_rows(sample, node_set, made.features(), made.aggregate())
+        return sample

@@ -34,7 +34,11 @@ class FusedHop(NamedTuple):
 class ResidentRows(Protocol):
     """Those of a batch's rows that are kept on the device."""
 
-    def merged(self, copied: Tensor, /) -> Tensor: ...
+    def merged(self, copied: Tensor, /) -> Tensor:
+        """All rows, given those that the host has gathered."""
+
+    def summed(self, of_host: Tensor | None, /) -> Tensor | None:
+        """The sums of a fused hop, given the host's part of them."""
 
 
 class Rows(NamedTuple):
@@ -46,7 +50,7 @@ class Rows(NamedTuple):
     allocations: Sequence[_native.Allocation] = ()
     """The reused host memory behind the tensors, which is pinned for a GPU."""
     resident: ResidentRows | None = None
-    """If set, `x` lacks the rows that are kept on the device. It adds them once `x` is there."""
+    """If set, `x` and `aggregate` lack the rows that are kept on the device. It adds them once they are there."""
     ready: torch.cuda.Event | None = None
     """The event after which rows that were gathered on a GPU may be read."""
 

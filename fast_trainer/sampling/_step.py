@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -42,3 +43,16 @@ class Steps(Protocol):
     def __len__(self) -> int: ...
 
     def steps(self, epoch: int, first_step: int = 0) -> Iterator[Step]: ...
+
+
+@dataclass(frozen=True)
+class ListedSteps:
+    """The same steps in every epoch."""
+
+    listed: list[Step]
+
+    def __len__(self) -> int:
+        return len(self.listed)
+
+    def steps(self, epoch: int, first_step: int = 0) -> Iterator[Step]:
+        return iter(self.listed[first_step:])
