@@ -56,11 +56,11 @@ def _waiting(run: RunResults) -> tuple[str, str]:
         cure = _less_traffic(options)
     elif stage == "gather" and options.get("fuse") == "off":
         cure = "try --fuse auto"
-    elif stage == "gather" and _is_on_gpu(run) and options.get("device_fraction") != 1:
-        cure = "raise --device-fraction"
+    elif stage == "gather" and _is_on_gpu(run) and options.get("device_fraction") not in (1, "auto"):
+        cure = "raise --device-fraction, or leave it to auto"
     else:
-        may_move = _is_on_gpu(run) and options.get("sampler") != "cuda"
-        cure = "raise --sampler-threads" + (", or try --sampler cuda" if may_move else "")
+        may_move = _is_on_gpu(run) and options.get("sampler") not in ("cuda", "auto")
+        cure = "raise --sampler-threads" + (", or try --sampler auto" if may_move else "")
     return f"is spent waiting for {what[stage]}", cure
 
 

@@ -21,20 +21,30 @@ from fast_trainer.core._options import (
     one_of,
     option,
     positive,
-    share,
+    share_or_auto,
     text,
     thread_count,
     whole,
 )
 from fast_trainer.models._pipeline_spec import checked_spec
 from fast_trainer.models._registry import BUILT_IN_MODELS
-from fast_trainer.sampling._config import FUSE, FUSE_HELP, HIDDEN, SamplingConfig, with_defaults
+from fast_trainer.sampling._config import (
+    FRACTION_HELP,
+    FUSE,
+    FUSE_HELP,
+    HIDDEN,
+    SAMPLER_HELP,
+    SAMPLERS,
+    SamplingConfig,
+    with_defaults,
+)
 from fast_trainer.training.loop._config import LoopConfig
 
 if TYPE_CHECKING:
     from fast_trainer.data._examples import Examples
 
 INFERENCE = ("sampled", "layerwise")
+_EVALUATION_BATCHES_ON_GPU = 4
 
 
 def _class_weights(name: str, value: Any) -> str | Sequence[float]:
@@ -65,7 +75,9 @@ class TrainConfig(SamplingConfig, LoopConfig):
     )
 
     valid_fanouts: Sequence[int] | None = option(None, "for validation (default: --fanouts)", fanout_list)
-    valid_batch_size: int | None = option(None, "for validation (default: --batch-size)", whole(1))
+    valid_batch_size: int | None = option(
+        None, "for validation (default: --batch-size, times 4 if the GPU samples)", whole(1)
+    )
     test_fanouts: Sequence[int] | None = option(None, "for the final test (default: as validation)", fanout_list)
     test_batch_size: int | None = option(None, "for the final test (default: as validation)", whole(1))
     test_inference: str = option(
@@ -75,10 +87,10 @@ class TrainConfig(SamplingConfig, LoopConfig):
     cache: str = option(DEFAULT_CACHE, CACHE_HELP, text)
     cache_size: float = option(DEFAULT_SIZE, SIZE_HELP, not_negative, "A")
     cache_window: int = option(DEFAULT_WINDOW, WINDOW_HELP, window_length)
-    device_fraction: float = option(0.0, "share of the local rows, hottest first, kept on the device", share, "F")
+    device_fraction: float | str = option("auto", FRACTION_HELP, share_or_auto, "F")
 
     fuse: str = option("auto", FUSE_HELP, one_of(*FUSE), "WHEN")
-    sampler: str = option("cpu", "cpu, or cuda to sample and gather on the GPU", one_of("cpu", "cuda"), "WHERE")
+    sampler: str = option("auto", SAMPLER_HELP, one_of(*SAMPLERS), "WHERE")
     precision: str = option(
         "float32", "or bfloat16, approximate: autocast in training", one_of("float32", "bfloat16"), "TYPE"
     )
@@ -117,11 +129,13 @@ def training_of(config: TrainConfig) -> BatchShape:
     return BatchShape(config.fanouts, config.batch_size)
 
 
-def validation_of(config: TrainConfig) -> BatchShape:
+def validation_of(config: TrainConfig, sampler: str = "cpu") -> BatchShape:
+    """With the GPU sampler, launches cost more than a batch's work, so the default batch is larger."""
     training = training_of(config)
-    return BatchShape(config.valid_fanouts or training.fanouts, config.valid_batch_size or training.batch_size)
+    batch_size = training.batch_size * (_EVALUATION_BATCHES_ON_GPU if sampler == "cuda" else 1)
+    return BatchShape(config.valid_fanouts or training.fanouts, config.valid_batch_size or min(batch_size, 2**31 - 1))
 
 
-def final_test_of(config: TrainConfig) -> BatchShape:
-    validation = validation_of(config)
+def final_test_of(config: TrainConfig, sampler: str = "cpu") -> BatchShape:
+    validation = validation_of(config, sampler)
     return BatchShape(config.test_fanouts or validation.fanouts, config.test_batch_size or validation.batch_size)

@@ -1,6 +1,5 @@
-import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,7 +12,8 @@ from fast_trainer.core._errors import InputError
 from fast_trainer.data._dataset import Dataset, check_dataset, data_of, fingerprint_of, path_of
 from fast_trainer.data._splits import STANDARD_SPLITS
 from fast_trainer.distributed._job import ALONE, Job, current_job
-from fast_trainer.loading._building import check_gpu_sampler, open_stream
+from fast_trainer.loading._building import LoadingOptions, check_gpu_sampler, open_stream
+from fast_trainer.loading._placement import placed
 from fast_trainer.loading._stream import BatchStream
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.sampling._first_hop import chosen_fusion
@@ -43,6 +43,7 @@ class GraphProblem:
         self._examples = {name: data.examples.labelled(name) for name in STANDARD_SPLITS}
         self.config = resolved(config, data.examples)
         self.metric = config.select_by or TASK_TYPES[self._labels.task].metric_names[0]
+        self._placed: LoadingOptions | None = None
         self._check_options()
 
     def record(self) -> RunRecord:
@@ -73,7 +74,10 @@ class GraphProblem:
         return build_learner(self.config, self.record(), self._dataset, model)
 
     def prepare(self, learner: Learner, device: torch.device) -> None:
-        config, inference = self.config, self._inference(learner, 0, device)
+        config, inference = (
+            self.config,
+            Inference(learner, self._dataset, 0, self.config, loading_options(self.config, device)),
+        )
         learner.task.adapt(self._labels.values[self._examples["train"]], config.class_weights)
         if config.test_inference == "layerwise":
             inference.check_layerwise()
@@ -81,11 +85,10 @@ class GraphProblem:
 
     def training(self, learner: Learner, seed: int, device: torch.device) -> tuple[BatchStream, Validation]:
         config, job = self.config, current_job()
-        placement = {"sampler": config.sampler, "device_fraction": config.device_fraction}
-        options = dataclasses.replace(loading_options(config, device), **placement)  # type: ignore[arg-type]
+        inference = self._inference(learner, seed, device)
         fuse = chosen_fusion(config.fuse, learner.model, data_of(self._dataset))
-        stream = open_stream(self._dataset, self._workload(seed, job), job, options, fuse)
-        start_pass = self._inference(learner, seed, device).sampled(self._evenly("valid"), validation_of(config))
+        stream = open_stream(self._dataset, self._workload(seed, job), job, inference.options, fuse)
+        start_pass = inference.sampled(self._evenly("valid"), validation_of(config, inference.options.sampler))
         return stream, lambda after_batch: self._scores(learner, start_pass(), after_batch)
 
     def reducer(self, learner: Learner, job: Job) -> GradientReducer:
@@ -96,7 +99,7 @@ class GraphProblem:
         if config.test_inference == "layerwise":
             chunks = inference.layerwise(self._examples["test"], len(training_of(config).fanouts), folder.path)
         else:
-            chunks = inference.sampled(self._evenly("test"), final_test_of(config))()
+            chunks = inference.sampled(self._evenly("test"), final_test_of(config, inference.options.sampler))()
         return self._scores(learner, chunks, lambda: None)
 
     def _scores(self, learner: Learner, chunks: Iterable[Chunk], after_batch: Callable[[], None]) -> dict[str, Any]:
@@ -111,7 +114,13 @@ class GraphProblem:
         return evaluate(map(scored, chunks), learner.task, after_batch)
 
     def _inference(self, learner: Learner, seed: int, device: torch.device, progress: bool = False) -> Inference:
-        return Inference(learner, self._dataset, seed, self.config, loading_options(self.config, device), progress)
+        """The first call places the run's data, for all its streams and trials."""
+        config, job = self.config, current_job()
+        if self._placed is None:
+            fuse = chosen_fusion(config.fuse, learner.model, data_of(self._dataset))
+            options, budget = loading_options(config, device), cast(int | None, config.memory_budget)
+            self._placed = placed(options, self._workload(seed, job), job, fuse, hidden=config.hidden, budget=budget)
+        return Inference(learner, self._dataset, seed, config, self._placed, progress)
 
     def _evenly(self, split: str) -> np.ndarray:
         """A split's examples, in an order that gives every part work in every batch."""

@@ -1,6 +1,7 @@
 """Running a model over examples, by sampling or exactly."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._dataset import Dataset, data_of
 from fast_trainer.distributed._job import ALONE, Job, current_job
 from fast_trainer.loading._building import LoadingOptions, open_stream
+from fast_trainer.loading._placement import placed
 from fast_trainer.loading._stream import BatchStream
 from fast_trainer.sampling._block import with_aggregate
 from fast_trainer.sampling._config import SamplingConfig
@@ -29,6 +31,7 @@ from fast_trainer.training.objective._learner import Learner, embedding_among, h
 
 _COMPUTE_THREADS_PER_SAMPLER = 4
 _MOST_SAMPLER_THREADS = 8
+_MOST_BATCHES_QUEUED = 4
 
 
 def loading_options(config: TrainConfig, device: torch.device) -> LoadingOptions:
@@ -41,6 +44,8 @@ def loading_options(config: TrainConfig, device: torch.device) -> LoadingOptions
         num_threads=num_threads,
         prefetch=num_threads + 1 if config.prefetch is None else config.prefetch,
         device_prefetch=config.device_prefetch,
+        sampler=config.sampler,
+        device_fraction=config.device_fraction,
         cache=CacheChoice(config.cache, config.cache_size, config.cache_window),
     )
 
@@ -62,6 +67,25 @@ class Chunk(NamedTuple):
     """The labels of this rank's examples, where they are already on the device."""
 
 
+def merged_chunks(chunks: Iterable[Chunk], least_examples: int) -> Iterator[Chunk]:
+    """Joins chunks until each has so many examples, so that reading them makes the host wait less often."""
+
+    def merged(parts: list[Chunk]) -> Chunk:
+        results = [part.own for part in parts if part.own is not None]
+        columns = (torch.cat(column) for column in zip(*results, strict=True) if column[0] is not None)
+        examples, ranks = np.concatenate([p.examples for p in parts]), np.concatenate([p.ranks for p in parts])
+        return Chunk(examples, ranks, Outputs(*columns) if results else None)
+
+    waiting, count = [], 0
+    for chunk in chunks:
+        waiting.append(chunk)
+        if (count := count + len(chunk.examples)) >= least_examples:
+            yield merged(waiting)
+            waiting, count = [], 0
+    if waiting:
+        yield merged(waiting)
+
+
 @dataclass(frozen=True)
 class Inference:
     """Runs a learner over examples, a chunk at a time. All ranks must make the same calls."""
@@ -76,6 +100,11 @@ class Inference:
     recode: Callable[[Tensor], Tensor] | None = None
     """Turns this dataset's features into those that the model was trained on."""
 
+    def placed_for(self, examples: np.ndarray, shape: BatchShape) -> "Inference":
+        """Decides the options that are auto, where no training has done so."""
+        workload = self._workload(examples, shape, job := current_job())
+        return replace(self, options=placed(self.options, workload, job, self._fusion, hidden=self.config.hidden))
+
     def sampled(self, examples: np.ndarray, shape: BatchShape) -> Callable[[], Iterator[Chunk]]:
         """Returns what starts a pass. It may be called again after more training, and then reuses its buffers."""
         workload = self._workload(examples, shape, job := current_job())
@@ -83,7 +112,7 @@ class Inference:
         return lambda: self._sampled(stream, len(examples))
 
     def layerwise(self, examples: np.ndarray, num_layers: int, scratch_beside: Path) -> Iterator[Chunk]:
-        """Exact: every layer is computed for all nodes from all their neighbours, and kept on disk."""
+        """Exact: every layer is computed for all nodes from all their neighbours, and kept on the GPU or on disk."""
         self.check_layerwise()
         model: Any = self.learner.eval().model
         if len(examples) == 0:
@@ -150,6 +179,7 @@ class Inference:
 
     def _sampled(self, stream: BatchStream, num_examples: int) -> Iterator[Chunk]:
         self.learner.eval()
+        device, queued = self.options.device, deque[torch.cuda.Event]()
         with (
             progress_bar("inference", num_examples, "row", disable=not self._shows_bar) as bar,
             closing(stream.batches(0)) as batches,
@@ -157,6 +187,11 @@ class Inference:
             for step, batch in zip(stream.steps.steps(0), batches, strict=True):
                 yield Chunk(step.examples, step.ranks, self._apply(batch) if batch.batch_size else None, batch.y)
                 bar.update(batch.global_batch_size)
+                # Every queued batch holds its memory, so the host stays only a few ahead. The GPU never runs dry.
+                if device.type == "cuda":
+                    queued.append(torch.cuda.current_stream(device).record_event())
+                    if len(queued) > _MOST_BATCHES_QUEUED:
+                        queued.popleft().synchronize()
 
     @torch.no_grad()
     def _head(self, model: Any, layer_outputs: list[Tensor]) -> Outputs:

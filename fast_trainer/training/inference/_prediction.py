@@ -24,13 +24,15 @@ from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.training._building import build_learner
 from fast_trainer.training._config import BatchShape, TrainConfig, check_depth, final_test_of
 from fast_trainer.training._ranks import check_alike, check_launch
-from fast_trainer.training.inference._inference import Chunk, Inference, Outputs, loading_options
+from fast_trainer.training.inference._inference import Chunk, Inference, Outputs, loading_options, merged_chunks
 from fast_trainer.training.inference._prediction_config import PredictConfig
 from fast_trainer.training.inference._prediction_table import TABLE_SUFFIXES, prediction_rows, table_writer
 from fast_trainer.training.inference._recoding import recoder
 from fast_trainer.training.loop._torch_state import torch_settings
 from fast_trainer.training.objective._learner import Learner
 from fast_trainer.training.run_folder._folder import IMAGES, STREAMS, RunFolder
+
+_EXAMPLES_BETWEEN_READS = 1 << 15
 
 
 def predict(run: Path, config: PredictConfig, out: Path, overwrite: bool) -> tuple[int, list[str]]:
@@ -62,6 +64,8 @@ class _Prediction:
             threads=config.threads,
             sampler_threads=None,
             prefetch=None,
+            sampler=config.sampler,
+            device_fraction=config.device_fraction,
             cache=config.cache,
             cache_size=config.cache_size,
         )
@@ -85,7 +89,7 @@ class _Prediction:
             self._job.lead(lambda: self._check_target(embeddings, (".npy",), overwrite))
         device = usable_device(config.device)
         with torch_settings(config.threads, device), contextlib.ExitStack() as files:
-            inference = self._inference(device)
+            inference = self._inference(device).placed_for(self.examples, self._shape("cpu"))
             if not self._job.is_leader:
                 deque(self._results(inference, out.parent), maxlen=0)
                 return
@@ -153,12 +157,15 @@ class _Prediction:
         return ((chunk.examples, inference.joined(chunk)) for chunk in self._chunks(inference, scratch_beside))
 
     def _chunks(self, inference: Inference, scratch_beside: Path) -> Iterable[Chunk]:
-        config, test = self._config, final_test_of(self._trained)
+        config, shape = self._config, self._shape(inference.options.sampler)
         if (config.inference or ("sampled" if config.fanouts else self._trained.test_inference)) == "layerwise":
-            return inference.layerwise(self.examples, len(test.fanouts), scratch_beside)
-        return inference.sampled(
-            self.examples, BatchShape(config.fanouts or test.fanouts, config.batch_size or test.batch_size)
-        )()
+            return inference.layerwise(self.examples, len(shape.fanouts), scratch_beside)
+        chunks = inference.sampled(self.examples, shape)()
+        return merged_chunks(chunks, _EXAMPLES_BETWEEN_READS) if inference.options.sampler == "cuda" else chunks
+
+    def _shape(self, sampler: str) -> BatchShape:
+        config, test = self._config, final_test_of(self._trained, sampler)
+        return BatchShape(config.fanouts or test.fanouts, config.batch_size or test.batch_size)
 
     def _write(
         self,

@@ -9,11 +9,13 @@ from fast_trainer.core._options import (
     not_negative,
     one_of,
     option,
+    share_or_auto,
     text,
     thread_count,
     whole,
 )
 from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, NPROC_HELP, TIMEOUT_HELP, timeout_seconds
+from fast_trainer.sampling._config import FRACTION_HELP, SAMPLER_HELP, SAMPLERS
 from fast_trainer.training._config import INFERENCE
 
 
@@ -35,6 +37,8 @@ class PredictConfig:
     cache: str = option(DEFAULT_CACHE, CACHE_HELP, text)
     cache_size: float = option(DEFAULT_SIZE, SIZE_HELP, not_negative, "A")
     device: str = option("auto", "cpu, cuda, cuda:N, or auto for a GPU if there is one", text, "D")
+    sampler: str = option("auto", SAMPLER_HELP, one_of(*SAMPLERS), "WHERE")
+    device_fraction: float | str = option("auto", FRACTION_HELP, share_or_auto, "F")
     threads: int | None = option(None, "compute threads (default: torch's choice)", thread_count)
     progress: bool = option(True, "show a progress bar on standard error", boolean)
 
