@@ -7,9 +7,11 @@ import pyarrow.parquet
 import pytest
 
 from fast_trainer.cli._main import main
+from fast_trainer.core._kernels import host_as_gpu
 from fast_trainer.features._device_rows import DeviceRows
 from fast_trainer.sampling._gpu_sampler import GpuSampler
 from fast_trainer.training.inference import _layerwise, _prediction
+from fast_trainer.training.inference._prediction_config import PredictConfig
 
 SMALL = ["--epochs", "1", "--hidden", "8", "--fanouts", "3,2", "--batch-size", "64", "--dropout", "0"]
 PLAIN = ["--device", "cpu", "--sampler", "cpu", "--device-fraction", "0"]
@@ -81,3 +83,18 @@ def test_layerwise_outputs_stay_on_the_gpu_where_they_fit(
     found = predicted(cli, run, tmp_path, *flags, "--device", kernel_device, "--sampler", sampler)
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert len(files) == (0 if fits else 2) and (len(seeds_on_gpu) > 2) == (sampler == "auto")
+
+
+def predict_on_a_rank(run, dataset, out, inference):
+    config = PredictConfig(dataset=str(dataset), inference=inference, device="cpu", device_fraction=0.5, progress=False)
+    with host_as_gpu():
+        _prediction.predict(run, config, out, overwrite=False)
+
+
+@pytest.mark.parametrize("inference", ["sampled", "layerwise"])
+def test_two_ranks_predict_as_one(on_ranks, cli, run, tiny_in_parts, tmp_path, inference):
+    cli("predict", run, "--out", tmp_path / "one.parquet", "--dataset", tiny_in_parts, "--inference", inference, *PLAIN)
+    on_ranks(2, predict_on_a_rank, run, tiny_in_parts, tmp_path / "two.parquet", inference)
+    one, two = (pyarrow.parquet.read_table(tmp_path / f"{name}.parquet") for name in ("one", "two"))
+    assert one["id"] == two["id"]
+    np.testing.assert_allclose(two.columns[-1], one.columns[-1], atol=1e-4)
