@@ -24,4 +24,4 @@ def progress_bar(description: str, total: int | None, unit: str, **options: Any)
 
 def note(text: str) -> None:
     """Tells the user, on standard error, of a choice that was made for them."""
-    print(f"fast-trainer: {text}", file=sys.stderr)
+    print(f"fast-trainer: {text}.", file=sys.stderr, flush=True)
