@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fast_trainer.core._errors import InputError, shown
-from fast_trainer.core._options import boolean, check_options, number, one_of, option, random_seed, text
+from fast_trainer.core._options import boolean, check_options, number, one_of, option, random_seed, text, whole
 
 DELIMITER_WORDS = {"tab": "\t", "\\t": "\t", "space": " "}
 
@@ -85,6 +85,13 @@ class ImportConfig:
     positive_class: str | None = option(None, "which of two classes F1 and PR-AUC are about", text, "TEXT")
     delimiter: str | None = option(None, "a character, tab or space (default: judged)", _delimiter, "CHAR")
     decimal: str | None = option(None, "the decimal mark, . or , (default: judged)", one_of(".", ","), "CHAR")
+    encoding: str | None = option(
+        None, "of text files, such as cp1251 or shift-jis (default: UTF-8, UTF-16 or Windows-1252)", text, "NAME"
+    )
+    sheet: str | None = option(
+        None, "which sheet of a workbook or variable of a .mat file holds the edges", text, "NAME"
+    )
+    first_id: int | None = option(None, "the id of row 0 in files without ids", whole(0, 2**62), "N")
 
     def __post_init__(self) -> None:
         check_options(self)
