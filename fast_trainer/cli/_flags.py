@@ -34,6 +34,15 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"fast-trainer: error: {message}; see `{self.prog} --help`.\n")
 
 
+class _OneFile(argparse.Action):
+    """This action refuses a second file, which would silently replace the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if getattr(namespace, self.dest, values) != values:
+            parser.error(f"{option_string} is given twice, but takes one file; join the files into one")
+        setattr(namespace, self.dest, values)
+
+
 def _alternatives(annotation: Any) -> list[Any]:
     """Returns the types of a union. Text comes last, because any value can be read as text."""
     members = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
@@ -63,7 +72,9 @@ def _parse(annotation: Any, written: Any) -> Any:
     raise argparse.ArgumentTypeError(f"{shown(written)} is not {wanted}")
 
 
-def add_flags(parser: argparse.ArgumentParser, config_class: Any, required: Sequence[str] = ()) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, config_class: Any, required: Sequence[str] = (), once: Sequence[str] = ()
+) -> None:
     """Adds a flag for each field of a config class. A flag that is not given stays out of the parsed arguments."""
     for field in dataclasses.fields(config_class):
         description, default, kind = field.metadata["help"], field.default, _alternatives(field.type)[0]
@@ -71,6 +82,8 @@ def add_flags(parser: argparse.ArgumentParser, config_class: Any, required: Sequ
         if kind is not bool:
             metavar = {int: "N", float: "X", str: "NAME"}.get(kind, "N,N")
             options = {"type": partial(_parse, field.type), "metavar": field.metadata["metavar"] or metavar}
+        if field.name in once:
+            options["action"] = _OneFile
         if default is not None and default is not False:
             written = ",".join(map(str, default)) if isinstance(default, tuple) else default
             description += f" (default: {'on' if default is True else written})"

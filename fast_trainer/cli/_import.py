@@ -1,6 +1,7 @@
 """Make a dataset folder from files, a public data set or a generator."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 from fast_trainer.cli._flags import add_flags, given_flags
@@ -17,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DATASET", help="the folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace a dataset that is already there")
-    add_flags(parser, ImportConfig)
+    files = [field.name for field in dataclasses.fields(ImportConfig) if field.metadata["metavar"] == "FILE"]
+    add_flags(parser, ImportConfig, once=files)
 
 
 def run(arguments: argparse.Namespace) -> None:
