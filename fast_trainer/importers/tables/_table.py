@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fast_trainer.core._errors import InputError, shown
+from fast_trainer.importers.tables._neo4j import untyped_name
 
 MAX_COLUMNS = 100_000
 _MOST_NAMES_SHOWN = 12
@@ -18,6 +19,10 @@ _MOST_NAMES_SHOWN = 12
 def plain_name(name: str) -> str:
     """A column's name without letter case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def _plain_untyped(name: str) -> str:
+    return plain_name(untyped_name(name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,11 +96,12 @@ class Table:
     def find(self, *plain_names: str) -> int | None:
         """The column with the earliest of these names, if there is a header."""
         present = list(map(plain_name, self.names)) if self.has_header else []
-        return next((present.index(name) for name in plain_names if name in present), None)
+        present += map(_plain_untyped, self.names if self.has_header else ())
+        return next((present.index(name) % len(self.names) for name in plain_names if name in present), None)
 
     def column(self, wanted: str, flag: str) -> int:
         """A column by its name, in any letter case, or by its position: 0 is the first, -1 the last."""
-        for normal in (str, str.casefold, plain_name) if self.has_header else ():
+        for normal in (str, str.casefold, plain_name, _plain_untyped) if self.has_header else ():
             if normal is plain_name and (is_position(wanted) or not plain_name(wanted)):
                 break
             matches = [i for i, name in enumerate(self.names) if normal(name) == normal(wanted.strip())]
