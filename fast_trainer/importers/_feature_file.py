@@ -1,52 +1,70 @@
-"""The file of `--features`: an array or a table with a row for each node, or JSON lists of active columns."""
+"""The file of `--features`: an array or a table, with or without ids, or JSON lists of active columns."""
 
 import json
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._files import check_room
-from fast_trainer.data._arrays import offsets_of, rows_per_chunk
-from fast_trainer.data._features import MAX_FEATURES, Features, check_table
+from fast_trainer.data._arrays import NpyWriter, offsets_of, release_pages, rows_per_chunk
+from fast_trainer.data._features import MAX_FEATURES, Features, Locate, check_table
 from fast_trainer.data._ragged import Ragged
-from fast_trainer.data._texts import ABSENT
-from fast_trainer.importers._ids import ID_NAMES, IdIndex, UnknownIds
+from fast_trainer.data._texts import ABSENT, to_arrow
+from fast_trainer.importers._id_columns import IdColumnFinder, names_an_id
+from fast_trainer.importers._ids import IdIndex
 from fast_trainer.importers._job import ImportJob
+from fast_trainer.importers._keyed_rows import KeyedRows
+from fast_trainer.importers._node_file import NodeFile
 from fast_trainer.importers.tables._cells import numbers_only
 from fast_trainer.importers.tables._open import is_parquet, map_if_array
+from fast_trainer.importers.tables._table import Chunk
 from fast_trainer.importers.tables._text_stream import open_text
 
 MAX_JSON_CHARS = 256 << 20
 
 
-class NodeFile(Protocol):
-    """A node file gives data for each node, either in the nodes' order or under their ids."""
-
-    def count_rows(self) -> int | None:
-        """Returns the number of rows, or None for a file that names its ids."""
-
-    def join(self, index: IdIndex) -> None:
-        """Reconciles the file with the index: its ids are looked up or added, or its row count may be checked."""
-
-
-class FeatureFile(NodeFile, Protocol):
+class FeatureFile(NodeFile):
     """A feature file is a node file that gives features."""
 
+    rows_are = "feature row(s)"
+
     def features(self, index: IdIndex, num_listed: int) -> Features | None:
-        """Writes the features. A file without ids covers the first `num_listed` nodes, and later nodes get zeros."""
+        """Writes the features. A file without ids covers the first `num_listed` nodes. Other nodes get zeros."""
+        raise NotImplementedError
+
+    def _in_node_order(self, rows: np.ndarray, index: IdIndex, locate: Locate) -> Features | None:
+        """Writes rows that have ids, as the features of their nodes."""
+        nodes, row_of_node = index.find(self.keys), np.full(len(index), ABSENT)
+        row_of_node[nodes[nodes != ABSENT]] = np.flatnonzero(nodes != ABSENT)
+        if len(lacking := np.flatnonzero(row_of_node == ABSENT)):
+            self._job.warnings.append(
+                f"{len(lacking):,} node(s) have no row in {self.path}, so their features are zeros "
+                f"(the first is {index.text(lacking[0])})"
+            )
+
+        def chunks() -> Iterator[np.ndarray]:
+            step = rows_per_chunk(rows.itemsize * rows.shape[1])
+            for start in range(0, len(index), step):
+                wanted = row_of_node[start : start + step]
+                chunk = np.zeros((len(wanted), rows.shape[1]), rows.dtype)
+                chunk[wanted != ABSENT] = rows[wanted[wanted != ABSENT]]
+                release_pages(rows)
+                yield chunk
+
+        return self._job.features.write(chunks(), lambda node, column: locate(row_of_node[node], column))
 
 
-def open_features(path: Path, job: ImportJob) -> FeatureFile:
+def open_features(path: Path, job: ImportJob, ids: IdColumnFinder) -> FeatureFile:
     array = map_if_array(path, job.scratch)
     if array is not None:
         return _ArrayFeatures(path, array, job)
     is_json = not is_parquet(path, job.scratch) and _is_json(path)
-    return _ActiveColumns(path, job) if is_json else _TableFeatures(path, job)
+    return _ActiveColumns(path, job) if is_json else _TableFeatures(path, job, ids)
 
 
 def _is_json(path: Path) -> bool:
@@ -54,56 +72,80 @@ def _is_json(path: Path) -> bool:
         return stream.read(4096).lstrip().startswith(("{", "["))
 
 
-def wrong_row_count(path: Path, num_rows: int, index: IdIndex, num_listed: int) -> InputError:
-    return InputError(
-        f"{path} has {num_rows:,} rows, but needs one for each of the {num_listed:,} nodes in {index.origin}."
-    )
-
-
-class _ArrayFeatures:
+class _ArrayFeatures(FeatureFile):
     """This feature file is an array with a row for each node."""
 
     def __init__(self, path: Path, array: np.ndarray, job: ImportJob) -> None:
-        self._path, self._job = path, job
+        super().__init__(path, job)
         self._array = check_table(array, len(array) if array.ndim else 1, str(path))
 
     def count_rows(self) -> int:
         return len(self._array)
 
     def join(self, index: IdIndex) -> None:
-        if len(self._array) != len(index):
-            raise wrong_row_count(self._path, len(self._array), index, len(index))
+        if self.keys is None:
+            self._check_count(len(self._array), index, len(index))
+        super().join(index)
 
     def features(self, index: IdIndex, num_listed: int) -> Features | None:
-        self._job.notes.append(f"features: {self._path} (an array), a row for each node")
-        return self._job.features.write_array(self._array, num_listed, str(self._path), len(index))
+        self._job.notes.append(f"features: {self.path} (an array), a row for each node")
+        if self.keys is None:
+            return self._job.features.write_array(self._array, num_listed, str(self.path), len(index))
+        return self._in_node_order(
+            self._array, index, lambda row, column: f"{self.path}, row {row}, column {column} (from 0)"
+        )
 
 
-class _TableFeatures:
-    """This feature file is a table of numbers with a row for each node."""
+class _TableFeatures(FeatureFile):
+    """This feature file is a table of numbers, which may have a column of ids."""
 
-    def __init__(self, path: Path, job: ImportJob) -> None:
-        self._job = job
-        self._table = table = job.open_table(path)
-        if (column := table.find(*ID_NAMES)) is not None:
-            raise InputError(
-                f"{path} has the id column {table.label(column)}, but --features takes only numbers, in the order "
-                "of the nodes; pass this table as --nodes."
-            )
-        self._columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
+    def __init__(self, path: Path, job: ImportJob, ids: IdColumnFinder) -> None:
+        super().__init__(path, job)
+        self._table = table = job.open_table(path, ids.names, names_an_id)
+        id_column = ids.of_features(table, is_only_file=job.config.nodes is None and job.config.labels is None)
+        self._columns = [c for c in range(len(table.names)) if c != id_column and not table.is_row_counter(c)]
+        if not self._columns:
+            raise InputError(f"{path} has no column of features.")
         self._lines, self._rows_before = np.zeros(0, np.int64), 0
+        self._rows = np.zeros((0, len(self._columns)))
+        self._joined_by = "a row for each node" if id_column is None else f"id: {table.label(id_column)}"
+        if id_column is not None:
+            rows = KeyedRows(table, id_column)
+            self._store(rows.first_pass(self._columns))
+            rows.check_repeats(self._columns, job.warnings)
+            self.keys = to_arrow(rows.index.release())
 
     def count_rows(self) -> int:
         return self._table.count_rows()
 
-    def join(self, index: IdIndex) -> None:
-        pass
+    def number_rows(self, first_id: int) -> None:
+        super().number_rows(first_id)
+        self._store(self._table.chunks(self._columns))
 
     def features(self, index: IdIndex, num_listed: int) -> Features | None:
-        table = self._table
-        features = self._job.features.write(self._chunks(index, num_listed), self._place, len(index))
-        self._job.notes.append(f"features: {table.path} ({table.description()}), a row for each node")
+        if self.keys is None:
+            features = self._job.features.write(self._chunks(index, num_listed), self._place, len(index))
+        else:
+            features = self._in_node_order(self._rows, index, self._place)
+        self._job.notes.append(f"features: {self.path} ({self._table.description()}), {self._joined_by}")
         return features
+
+    def _store(self, chunks: Iterator[Chunk]) -> None:
+        """Keeps the rows on disk until the order of the nodes is known."""
+        writer, lines = NpyWriter(self._job.scratch / "feature-rows.npy", np.float64, (len(self._columns),)), []
+        for chunk in chunks:
+            writer.append(self._numbers(chunk))
+            lines.append(chunk.lines)
+        if not lines:
+            raise InputError(f"{self.path} has no rows.")
+        self._rows, self._lines = writer.finish(), np.concatenate(lines)
+
+    def _numbers(self, chunk: Chunk) -> np.ndarray:
+        pairs = zip(self._columns, chunk.columns, strict=True)
+        return np.stack([numbers_only(self._table, position, column, chunk.lines) for position, column in pairs]).T
+
+    def _place_of_row(self, row: int) -> str:
+        return self._table.place(self._lines[row])
 
     def _place(self, row: int, column: int) -> str:
         return self._table.place(self._lines[row - self._rows_before], self._columns[column])
@@ -111,26 +153,25 @@ class _TableFeatures:
     def _chunks(self, index: IdIndex, num_listed: int) -> Iterator[np.ndarray]:
         for chunk in self._table.chunks(self._columns):
             self._lines = chunk.lines
-            pairs = zip(self._columns, chunk.columns, strict=True)
-            yield np.stack([numbers_only(self._table, position, column, chunk.lines) for position, column in pairs]).T
+            yield self._numbers(chunk)
             self._rows_before += len(chunk.lines)
-        if self._rows_before != num_listed:
-            raise wrong_row_count(self._table.path, self._rows_before, index, num_listed)
+        self._check_count(self._rows_before, index, num_listed)
 
 
-class _ActiveColumns:
+class _ActiveColumns(FeatureFile):
     """This feature file is JSON that lists the columns that are 1 for each node.
 
     It is `{"id": [3, 17], ...}`, or a list of such lists in the order of the nodes.
     """
 
+    rows_are = "feature list(s)"
+
     def __init__(self, path: Path, job: ImportJob) -> None:
-        self._path, self._job = path, job
+        super().__init__(path, job)
         document = _load_json(path)
-        self._keys = None
         if isinstance(document, tuple):
-            self._keys = pa.array([key.strip().encode(errors="replace") for key, _ in document], pa.large_string())
-        lists = document if self._keys is None else [value for _, value in document]
+            self.keys = pa.array([key.strip().encode(errors="replace") for key, _ in document], pa.large_string())
+        lists = document if self.keys is None else [value for _, value in document]
         for row, active in enumerate(lists):
             if type(active) is not list or not all(type(c) is int and 0 <= c < MAX_FEATURES for c in active):
                 raise InputError(
@@ -142,29 +183,21 @@ class _ActiveColumns:
         if self._active.values.max(initial=0) <= 1 and counts.max(initial=0) > 2:
             raise InputError(f"{path} holds vectors of 0 and 1, but must list the positions of the ones; or save .npy.")
 
-    def count_rows(self) -> int | None:
-        return len(self._active) if self._keys is None else None
-
-    def join(self, index: IdIndex) -> None:
-        if self._keys is not None:
-            unknown = UnknownIds(index, self._job.config.dangling, "feature list(s)")
-            unknown.resolve([self._keys], lambda row: str(self._path))
-            unknown.finish(self._job.notes)
-        elif len(self._active) != len(index):
-            raise wrong_row_count(self._path, len(self._active), index, len(index))
+    def count_rows(self) -> int:
+        return len(self._active)
 
     def features(self, index: IdIndex, num_listed: int) -> Features | None:
-        nodes = np.arange(num_listed) if self._keys is None else index.find(self._keys)
+        nodes = self._nodes_of_rows(index, len(self._active), num_listed)
         rows = np.flatnonzero(nodes != ABSENT)
         row_of_node = np.full(len(index), ABSENT)
         row_of_node[nodes[rows]] = rows
         if (repeated := rows[row_of_node[nodes[rows]] != rows]).size:
             raise InputError(f"{self._place(repeated[0])} is given twice; keep one.")
         width = int(self._active.values.max(initial=-1)) + 1
-        check_room(len(index) * width * 2, self._job.scratch, f"{self._path}, as {width:,} dense columns,")
+        check_room(len(index) * width * 2, self._job.scratch, f"{self.path}, as {width:,} dense columns,")
         absent = len(index) - len(rows)
         self._job.notes.append(
-            f"features: {self._path} (lists of active columns)" + (f"; {absent:,} node(s) have none" if absent else "")
+            f"features: {self.path} (lists of active columns)" + (f"; {absent:,} node(s) have none" if absent else "")
         )
         return self._job.features.write(self._dense(row_of_node, width), lambda row, column: self._place(row))
 
@@ -177,7 +210,7 @@ class _ActiveColumns:
             yield dense
 
     def _place(self, row: int) -> str:
-        return f"{self._path}: " + (f"list {row}" if self._keys is None else f"the id {shown(self._keys[row].as_py())}")
+        return f"{self.path}: " + (f"list {row}" if self.keys is None else f"the id {shown(self.keys[row].as_py())}")
 
 
 def _is_flat(value: Any) -> bool:

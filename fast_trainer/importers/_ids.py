@@ -13,7 +13,6 @@ from fast_trainer.data._texts import ABSENT, TextNumbers, to_ragged
 from fast_trainer.importers.tables._cells import are_integers_with_fractions, as_texts, mask_of, without_zero_fractions
 from fast_trainer.importers.tables._table import Table
 
-ID_NAMES = ("id", "nodeid", "node", "nodeidx", "vertexid", "vertex", "nid")
 _IDS_PER_CHUNK = 1 << 20
 
 
@@ -27,6 +26,40 @@ def id_cells(table: Table, position: int, column: pa.Array, lines: np.ndarray) -
     return texts
 
 
+def counted_ids(first: int, count: int) -> pa.Array:
+    return as_texts(pa.array(first + np.arange(count)))
+
+
+@dataclass
+class FirstIdGuess:
+    """This is the guess that a file without ids starts at the id 0, with the range of ids that other files name."""
+
+    file: str
+    count: int
+    lowest: int | None = None
+    highest: int = 0
+
+    def note(self, ids: np.ndarray) -> None:
+        if len(ids):
+            self.lowest = int(ids.min()) if self.lowest is None else min(self.lowest, int(ids.min()))
+            self.highest = max(self.highest, int(ids.max()))
+
+    @property
+    def is_off_by_one(self) -> bool:
+        return (self.lowest, self.highest) == (1, self.count)
+
+    def cure(self) -> str:
+        by_id = f"give {self.file} a column named id, or list the ids of its rows in --nodes"
+        if self.is_off_by_one:
+            return f"if the first row is the id 1, pass --first-id 1; otherwise {by_id}"
+        if self.lowest is None:
+            return by_id
+        return (
+            f"the ids in use run from {self.lowest} to {self.highest}; if each row's id is one more than the last, "
+            f"give the first row's id with --first-id; otherwise {by_id}"
+        )
+
+
 class IdIndex:
     """An id index gives each of the user's ids a number.
 
@@ -36,6 +69,10 @@ class IdIndex:
     def __init__(self) -> None:
         self.origin: str | None = None
         """This names the source that lists all the ids. While it is None, any new id is accepted."""
+        self.guess: FirstIdGuess | None = None
+        """This is set if the ids are row numbers, and the user has not said where they start."""
+        self.better_column: Callable[[pa.Array], str | None] = lambda ids: None
+        """This names another column of the origin that has the given ids, if there is one."""
         self._numbers = TextNumbers()
         self._strips_fractions: bool | None = None
 
@@ -56,10 +93,13 @@ class IdIndex:
             self._strips_fractions = are_integers_with_fractions(texts)
         return self._numbers.add(without_zero_fractions(texts) if self._strips_fractions else texts)
 
-    def add_row_numbers(self, count: int, origin: str) -> None:
+    def add_row_numbers(self, count: int, first_id: int | None, file: str) -> None:
+        """Makes a node of each row of a file without ids."""
+        first = first_id or 0
         for start in range(0, count, _IDS_PER_CHUNK):
-            self._numbers.add(as_texts(pa.array(np.arange(start, min(count, start + _IDS_PER_CHUNK)))))
-        self.origin = origin
+            self._numbers.add(counted_ids(first + start, min(_IDS_PER_CHUNK, count - start)))
+        self.origin = f"the ids {first} to {first + count - 1} (the rows of {file})"
+        self.guess = FirstIdGuess(file, count) if first_id is None else None
 
     def find(self, texts: pa.Array) -> np.ndarray:
         numbers = self._numbers.find(texts)
@@ -84,54 +124,3 @@ class IdIndex:
 
     def release(self) -> Ragged:
         return to_ragged(self._numbers.release())
-
-
-@dataclass
-class UnknownIds:
-    """This applies the `--dangling` rule to ids that the index lacks, and counts the rows that have them."""
-
-    index: IdIndex
-    policy: str
-    what: str
-    """This is what messages call the rows, such as "edge(s)"."""
-    count: int = 0
-    _first: str = ""
-
-    def resolve(
-        self, columns: list[pa.Array], place_of_row: Callable[[int], str]
-    ) -> tuple[list[np.ndarray], np.ndarray]:
-        """Returns the numbers of each column's ids, and a mask of the rows to keep."""
-        everything = np.ones(len(columns[0]), bool)
-        if self.index.origin is None:
-            return _add_by_row(self.index, columns), everything
-        numbers = [self.index.find(texts) for texts in columns]
-        known = np.logical_and.reduce([found != ABSENT for found in numbers])
-        if known.all():
-            return numbers, known
-        if self.count == 0:
-            row = int(np.argmin(known))
-            text = next(
-                texts[row].as_py() for texts, found in zip(columns, numbers, strict=True) if found[row] == ABSENT
-            )
-            self._first = f"{place_of_row(row)}, {shown(text)}"
-        self.count += int(np.count_nonzero(~known))
-        if self.policy != "add":
-            return numbers, known
-        for texts, found in zip(columns, numbers, strict=True):
-            found[found == ABSENT] = self.index.add(texts.filter(found == ABSENT))
-        return numbers, everything
-
-    def finish(self, notes: list[str]) -> None:
-        if self.count == 0:
-            return
-        problem = f"{self.count:,} {self.what} name an id that is not in {self.index.origin} (the first: {self._first})"
-        if self.policy == "error":
-            raise InputError(f"{problem}; check --id-column, or pass --dangling drop or --dangling add.")
-        notes.append(f"{problem}: {'their ids were added as nodes' if self.policy == 'add' else 'they were dropped'}")
-
-
-def _add_by_row(index: IdIndex, columns: list[pa.Array]) -> list[np.ndarray]:
-    """Adds ids row by row, so that their numbers do not depend on where chunks end."""
-    count = len(columns[0])
-    order = np.arange(len(columns) * count).reshape(len(columns), count).T.reshape(-1)
-    return list(index.add(pa.concat_arrays(columns).take(order)).reshape(count, len(columns)).T)

@@ -58,7 +58,8 @@ class KeyedRows:
                 if digests.setdefault(number, digest) != digest:
                     raise InputError(
                         f"{table.path}: the id {self.index.text(number)} is on {table.line_word} {self.lines[number]} "
-                        f"and, with other values, on {table.line_word} {line}; keep one, or check --id-column."
+                        f"and, with other values, on {table.line_word} {line}; keep one, or check that column "
+                        f"{table.label(self.id_column)} holds the ids (--id-column)."
                     )
         first = self._repeated[0]
         warnings.append(

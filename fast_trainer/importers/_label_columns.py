@@ -1,7 +1,7 @@
 """Labels and splits from table columns, named as the user wrote them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +31,7 @@ MAX_LABELS = 10_000
 _MOST_SPLITS = 100
 _FEW_CLASSES = 20
 _RARE_SHARE = 1 / 3
+_NO_LABEL_WORDS = ("unknown", "unk", "unlabeled", "unlabelled", "missing", "?", "-", "n/a", "#n/a", "nan", "null")
 
 
 class CodedColumn:
@@ -177,6 +178,22 @@ def named_classes(written: Sequence[str | None], codes: np.ndarray, config: Impo
     number_of: dict[str | None, int] = {name: number for number, name in enumerate(names)}
     classes = np.array([number_of.get(name, NO_CLASS) for name in written], np.int64)[codes]
     return class_labels(classes, tuple(names), config.task)
+
+
+def doubts_of_classes(labels: Labels | None, config: ImportConfig) -> Iterator[str]:
+    """Yields a warning for a class that may mean "no label", such as `unknown`, or -1 beside 0."""
+    if labels is None or not labels.has_classes:
+        return
+    words = [name for name in labels.names if not looks_like_number(name)]
+    is_lone_word = len(words) == 1 and len(labels.names) > 2 and not re.search(r"\d", words[0])
+    suspects = [name for name in words if is_lone_word or name.lower() in _NO_LABEL_WORDS]
+    suspects += ["-1"] if labels.names[:2] == ("-1", "0") and len(labels.names) > 2 else []
+    for name in suspects:
+        count = np.count_nonzero(labels.values == labels.names.index(name))
+        # The option takes one value, so a second use would undo the first.
+        is_free = config.missing_label is None and len(suspects) == 1
+        cure = f"pass --missing-label {shown(name)}" if is_free else "write all such labels as one --missing-label"
+        yield f"the label {shown(name)} ({count:,} times) counts as a class; if it means no label, {cure}"
 
 
 def listed_labels(written: Sequence[str], codes: np.ndarray, separator: str) -> Labels | None:

@@ -1,5 +1,4 @@
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,36 +9,15 @@ from fast_trainer.data._features import Encoding, Features, encoded_width
 from fast_trainer.data._labels import Labels
 from fast_trainer.data._splits import STANDARD_SPLITS, split_name
 from fast_trainer.importers._columns import ColumnProfile, encode
-from fast_trainer.importers._ids import ID_NAMES
+from fast_trainer.importers._id_columns import id_column_of, names_an_id
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._keyed_rows import KeyedRows
 from fast_trainer.importers._label_columns import CodedColumn, LabelColumns, splits_from_column
 from fast_trainer.importers.tables._cells import NO_VALUE
-from fast_trainer.importers.tables._table import Chunk, Table, plain_name
+from fast_trainer.importers.tables._neo4j import columns_of_kind
+from fast_trainer.importers.tables._table import Chunk
 
 _ROLES = {"number": "numbers", "boolean": "booleans", "category": "categories"}
-
-
-def names_an_id(row: Sequence[str]) -> bool:
-    return plain_name(row[0]) in ID_NAMES or (len(row) > 1 and not row[0] and plain_name(row[1]) in ID_NAMES)
-
-
-def _after_row_counter(table: Table, taken: Sequence[int]) -> int | None:
-    """Returns 1 if a column such as `user_id` follows pandas' index, which is then only a row counter."""
-    follows_counter = table.is_row_counter(0) and len(table.names) > 1 and 1 not in taken
-    return 1 if follows_counter and re.search(r"((?i:[\W_]id)|I[dD])$", table.names[1]) else None
-
-
-def id_column_of(table: Table, wanted: str | None, taken: Sequence[int] = ()) -> int:
-    if wanted is not None:
-        return table.column(wanted, "--id-column")
-    named = table.find(*ID_NAMES)
-    if named is not None and named not in taken:
-        return named
-    first = next((column for column in range(len(table.names)) if column not in taken), None)
-    if first is None:
-        raise InputError(f"{table.path} has no column left for the ids; check --id-column.")
-    return _after_row_counter(table, taken) or first
 
 
 class NodeTable:
@@ -57,7 +35,9 @@ class NodeTable:
         )
         self._label_columns = table.columns(label_column, "--label-column")
         self._split_columns = table.columns(config.split_column, "--split-column")[:1]
-        self._ignored = table.columns(config.ignore_columns, "--ignore-columns")
+        self._ignored = table.columns(config.ignore_columns, "--ignore-columns") + columns_of_kind(
+            table.names, "ignore"
+        )
         taken = [*self._label_columns, *self._split_columns]
         self.rows = KeyedRows(table, id_column_of(table, config.id_column, taken))
         if len({self.rows.id_column, *taken}) <= len(taken):

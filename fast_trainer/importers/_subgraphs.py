@@ -12,11 +12,12 @@ from fast_trainer.data._arrays import offsets_of
 from fast_trainer.data._examples import SubgraphExamples
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._ragged import Ragged
-from fast_trainer.importers._ids import IdIndex, UnknownIds, id_cells
+from fast_trainer.importers._ids import IdIndex, id_cells
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._keyed_rows import KeyedRows
 from fast_trainer.importers._label_columns import CodedColumn, LabelColumns, splits_from_column
 from fast_trainer.importers._tables import read_indexed_tables
+from fast_trainer.importers._unknown_ids import UnknownIds
 from fast_trainer.importers.tables._table import Chunk, Table
 
 
@@ -73,16 +74,17 @@ def read_subgnn(folder: Path, job: ImportJob) -> GraphData:
 def read_elliptic2(folder: Path, job: ImportJob) -> GraphData:
     components = job.open_table(_file(folder, "connected_components.csv"), ("ccLabel",), header=True, least_columns=2)
     label_column = components.column("ccLabel", "the label")
-    rows = KeyedRows(components, 1 if label_column == 0 else 0)
+    rows = KeyedRows(components, _column(components, "ccid", taken=label_column))
     labels = LabelColumns(components, [label_column], job.config)
     for chunk in rows.first_pass([label_column]):
         labels.add(chunk)
     rows.check_repeats([label_column], job.warnings)
 
     membership = job.open_table(_file(folder, "nodes.csv"), header=True, least_columns=2)
+    nodes = _file(folder, "background_nodes.csv")
     graph_job = job.with_options(
-        nodes=str(_file(folder, "background_nodes.csv")),
-        id_column="0",
+        nodes=str(nodes),
+        id_column="0" if job.open_table(nodes, header=True).find("clid") is None else "clId",
         node_header=True,
         source_column="clId1",
         target_column="clId2",
@@ -97,17 +99,25 @@ def read_elliptic2(folder: Path, job: ImportJob) -> GraphData:
     return data.with_examples(examples).with_nodes(ids=index.release())
 
 
+def _column(table: Table, name: str, taken: int | None) -> int:
+    """Returns the column of that name, or else the first one that is free."""
+    named = table.find(name)
+    return int(taken == 0) if named is None else named
+
+
 def _elliptic2_members(table: Table, nodes: IdIndex, subgraphs: IdIndex, job: ImportJob) -> Ragged:
     policy = "error" if job.config.dangling == "error" else "drop"
-    resolvers = [UnknownIds(index, policy, "member row(s)") for index in (nodes, subgraphs)]
+    resolvers = [UnknownIds(index, policy, "member row(s)", rules="--dangling drop") for index in (nodes, subgraphs)]
     pairs = [np.zeros((2, 0), np.int64)]
-    for chunk in table.chunks([0, 1]):
+    node_column = _column(table, "clid", taken=table.find("ccid"))
+    columns = [node_column, _column(table, "ccid", taken=node_column)]
+    for chunk in table.chunks(columns):
         found = [
-            unknown.resolve([id_cells(table, i, chunk.columns[i], chunk.lines)], table.places(chunk))
+            unknown.resolve([id_cells(table, columns[i], chunk.columns[i], chunk.lines)], table.places(chunk))
             for i, unknown in enumerate(resolvers)
         ]
         pairs.append(np.stack([numbers for (numbers,), _ in found])[:, found[0][1] & found[1][1]])
     for unknown in resolvers:
-        unknown.finish(job.notes)
+        unknown.finish(job)
     members, owners = np.concatenate(pairs, axis=1)
     return _members(owners, members, len(subgraphs))

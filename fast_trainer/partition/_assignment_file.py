@@ -10,7 +10,8 @@ from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._arrays import as_numpy
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._texts import ABSENT, TextNumbers, to_arrow
-from fast_trainer.importers._ids import ID_NAMES
+from fast_trainer.importers._column_values import first_values
+from fast_trainer.importers._id_columns import columns_named_like_ids, named_id_column
 from fast_trainer.importers.tables._cells import as_numbers, as_texts, without_zero_fractions
 from fast_trainer.importers.tables._open import map_if_array, open_table
 from fast_trainer.importers.tables._table import Chunk, Expectation, Table, plain_name
@@ -38,22 +39,47 @@ def read_assignment(path: Path, data: GraphData, num_parts: int, scratch: Path) 
     columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
     named = table.find(*_PART_NAMES)
     if named is None and len(columns) not in (1, 2):
-        raise InputError(f"{path} has {len(columns)} columns; name two of them id and part.")
-    id_column = table.find(*ID_NAMES)
+        raise InputError(f"{path} has {len(columns)} columns; name two of them id and part in a header.")
+    id_column = named_id_column(table)
+    if id_column is None and named is None and len(columns) == 2:
+        like_ids = columns_named_like_ids(table)
+        id_column = like_ids[0] if len(like_ids) == 1 and not _holds_parts(table, like_ids[0], num_parts) else None
     part_column = (
         next((column for column in reversed(columns) if column != id_column), None) if named is None else named
     )
     if part_column is None:
         raise InputError(f"{path} has ids, but no column of parts.")
     if id_column is None:
-        # Beside a lone column of parts, pandas' nameless index holds the ids.
-        id_column = next((column for column in (*columns, 0) if column != part_column), None)
+        id_column = _unnamed_id_column(table, part_column, data)
     if id_column is not None:
         return _by_id(table, id_column, part_column, data, num_parts)
     parts = [_parts_in(table, chunk, num_parts) for chunk in table.chunks([part_column])]
     if (count := sum(map(len, parts))) != num_nodes:
-        raise InputError(f"{path} has {count:,} rows, but there are {num_nodes:,} nodes; or add a first column of ids.")
+        raise InputError(f"{path} has {count:,} rows, but there are {num_nodes:,} nodes; or add a column of ids.")
     return np.concatenate(parts)
+
+
+def _holds_parts(table: Table, column: int, num_parts: int) -> bool:
+    """Whether a column such as `machine_id` has too few values to hold ids."""
+    return len(first_values(table, [column])[column].distinct) <= num_parts
+
+
+def _unnamed_id_column(table: Table, part_column: int, data: GraphData) -> int | None:
+    """Returns the column that holds the dataset's ids, or else the first that should."""
+    others = [column for column in range(len(table.names)) if column != part_column]
+    # pandas' nameless index holds the ids only beside a lone column of parts.
+    others = [column for column in others if not table.is_row_counter(column)] or others
+    if len(others) < 2:
+        return others[0] if others else None
+    ids, values = _node_ids(data), first_values(table, others)
+    fitting = [
+        column
+        for column, cells in values.items()
+        if 2 * len(cells.distinct) > len(cells) and (ids.find(without_zero_fractions(cells.texts)) != ABSENT).all()
+    ]
+    if any(not values[column].texts.equals(values[fitting[0]].texts) for column in fitting):
+        raise InputError(f"{table.path}: each of the columns {table.labels(fitting)} could hold the ids; name one id.")
+    return (fitting or others)[0]
 
 
 def _is_header(row: Sequence[str]) -> bool:

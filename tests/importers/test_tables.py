@@ -164,7 +164,7 @@ def test_features_come_only_from_their_file(importer, tmp_path, form):
     ("features", "message"),
     [
         ("1,2\n3,4\n", "has 2 rows, but needs one for each of the 3 nodes"),
-        ("id,x\na,1\nb,2\nc,3\n", "pass this table as --nodes"),
+        ("id,x\na,1\nb,2\na,3\n", "keep one"),
         ('{"a": [1.5]}', "the id 'a' holds [1.5]"),
         ('{"a": [1000000000000]}', "from 0 to 999,999"),
         ('{"a": [0, 1, 0]}', "vectors of 0 and 1"),
