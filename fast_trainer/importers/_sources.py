@@ -13,6 +13,7 @@ from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._splits import DEFAULT_FRACTIONS, random_splits
 from fast_trainer.importers._config import EDGE_TABLE_OPTIONS, ImportConfig
 from fast_trainer.importers._job import ImportJob
+from fast_trainer.importers._label_columns import doubts_of_classes
 from fast_trainer.importers._npz import read_npz
 from fast_trainer.importers._ogb import is_ogb_folder, read_ogb_by_name, read_ogb_folder
 from fast_trainer.importers._pyg import read_pyg
@@ -85,6 +86,7 @@ def _folder_reader(folder: Path) -> Callable[[Path, ImportJob], GraphData]:
 def _doubts(data: GraphData, config: ImportConfig) -> Iterator[str]:
     if data.examples.labels is None and (config.label_column or config.labels):
         yield "every label is empty, so the dataset has none"
+    yield from doubts_of_classes(data.examples.labels, config)
     groups = {f"the column {shown(entry['column'])}": entry.get("values", ()) for entry in data.nodes.encodings or ()}
     for place, values in (groups | {"the labels": data.examples.labels.names if data.examples.labels else ()}).items():
         first_spelling: dict[str, str] = {}
