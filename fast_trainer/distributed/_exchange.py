@@ -15,6 +15,10 @@ class PeerError(TrainingError):
     """This error means that the failure was caused by another rank."""
 
 
+def left_early(rank: int) -> PeerError:
+    return PeerError(f"Rank {rank} left its pass over the loader early; all ranks must take the same batches.")
+
+
 @dataclass(frozen=True)
 class Channel:
     """A channel exchanges host arrays between ranks, under a message tag of its own.

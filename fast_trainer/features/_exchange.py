@@ -1,8 +1,8 @@
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,15 +12,16 @@ from fast_trainer.core._timeline import record_span
 from fast_trainer.data._arrays import native_table, rows_per_chunk
 from fast_trainer.data._features import Features
 from fast_trainer.data._graph import index_dtype
-from fast_trainer.distributed._exchange import PeerError, pieces
+from fast_trainer.distributed._exchange import left_early, pieces
 from fast_trainer.distributed._job import Job
-from fast_trainer.features._remote import Fetched, Planned
+from fast_trainer.features._remote import Array, Fetched, Planned
 from fast_trainer.sampling._first_hop import FirstHop
 
+T = TypeVar("T")
 _LEAVING = -1
 
 
-class _Orders(NamedTuple):
+class Orders(NamedTuple):
     """Nodes, grouped by the rank that is asked or that asks."""
 
     nodes: np.ndarray
@@ -42,23 +43,37 @@ class FeatureExchange:
         self._answers = _native.BufferPool(1)
         self._row_arrivals, self._sum_arrivals = (_native.BufferPool(prefetch + 2) for _ in range(2))
 
-    def rows_of(self, nodes: np.ndarray) -> np.ndarray:
+    def rows_of(self, nodes: np.ndarray) -> Array:
         """Fetches distinct remote nodes, a bounded number at a time. All ranks must make the call."""
         rows = _native.BufferPool(0).acquire(len(nodes) * self._row_bytes).bytes().reshape(-1, self._row_bytes)
-        step = max(1, rows_per_chunk(self._row_bytes) // self._job.size)
-        for start in range(0, max(self._job.gather(len(nodes))), step):
-            places = start + np.argsort(nodes[start : start + step])
-            wanted = _Orders(nodes[places], np.bincount(self._book.owners(nodes[places]), minlength=self._job.size))
-            (asked,) = self._order([wanted])
-            rows[places] = self._trade_rows(wanted.counts, asked)
+        for places, counts, asked in self._ordered_in_chunks(nodes):
+            rows[places] = self._trade_rows(counts, asked)
         return rows
 
     def fetched(self, reads: Iterator[Planned], num_reads: int, together: int) -> Generator[Fetched, None, None]:
-        """Orders for `together` batches at once.
+        return self._agreed(reads, num_reads, together, self._fetch)
+
+    def _ordered_in_chunks(self, nodes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, Orders]]:
+        """Yields each chunk's places in `nodes`, how many of them each rank owns, and what the others ask for."""
+        step = max(1, rows_per_chunk(self._row_bytes) // self._job.size)
+        for start in range(0, max(self._job.gather(len(nodes))), step):
+            places = start + np.argsort(nodes[start : start + step])
+            wanted = Orders(nodes[places], np.bincount(self._book.owners(nodes[places]), minlength=self._job.size))
+            (asked,) = self._order([wanted])
+            yield places, wanted.counts, asked
+
+    def _agreed(
+        self,
+        reads: Iterator[Planned],
+        num_reads: int,
+        together: int,
+        fetch: Callable[[Planned, Orders, Orders, float], T],
+    ) -> Generator[T, None, None]:
+        """Orders for `together` batches at once, and calls `fetch` with each and the rows and sums asked of this rank.
 
         If closed early, it finishes the exchanges already agreed, so that other ranks do not hang.
         """
-        agreed: deque[tuple[Planned, _Orders, _Orders]] = deque()
+        agreed: deque[tuple[Planned, Orders, Orders]] = deque()
         while num_reads > 0:
             try:
                 group = list(islice(reads, together))
@@ -71,15 +86,15 @@ class FeatureExchange:
             del group, asked
             try:
                 while agreed:
-                    yield self._fetch(*agreed.popleft(), started)
+                    yield fetch(*agreed.popleft(), started)
                     started = time.perf_counter()
             except GeneratorExit:
                 while agreed:
-                    self._fetch(*agreed.popleft(), started)
+                    fetch(*agreed.popleft(), started)
                 self._leave(min(num_reads, together))
                 raise
 
-    def _fetch(self, batch: Planned, rows_asked: _Orders, sums_asked: _Orders, started: float) -> Fetched:
+    def _fetch(self, batch: Planned, rows_asked: Orders, sums_asked: Orders, started: float) -> Fetched:
         rows, sums = self._trade_rows(batch.plan.counts(), rows_asked), np.zeros((0, self._width), np.float32)
         if self._first_hop is not None and batch.read.fused is not None:
             # All ranks draw with the same key, so a destination's id is all that its owner needs.
@@ -100,23 +115,22 @@ class FeatureExchange:
         if num_batches:
             self._swap_counts(np.full((self._job.size, 2 * num_batches + 1), _LEAVING))
 
-    def _order(self, wanted: list[_Orders], key: int = 0) -> list[_Orders]:
+    def _order(self, wanted: list[Orders], key: int = 0) -> list[Orders]:
         """Returns what the others ask of this rank, in the same order."""
         marks = np.full(self._job.size, key >> 1)
         header = self._swap_counts(np.stack([*(orders.counts for orders in wanted), marks], axis=1))
         counts = header[:, :-1]
         if (counts == _LEAVING).any():
-            rank = int(np.argmax(counts[:, 0] == _LEAVING))
-            raise PeerError(f"Rank {rank} left its pass over the loader early; all ranks must take the same batches.")
+            raise left_early(int(np.argmax(counts[:, 0] == _LEAVING)))
         if (header[:, -1] != marks).any():
             raise InputError("The ranks' loaders are at different epochs; call set_epoch alike on all of them.")
         by_owner = zip(*(pieces(*orders) for orders in wanted), strict=True)
         incoming = [np.empty(total, self._id_dtype) for total in counts.sum(axis=1)]
         self._channel.exchange([np.concatenate(nodes, dtype=self._id_dtype) for nodes in by_owner], incoming)
         by_batch = zip(*map(pieces, incoming, counts), strict=True)
-        return [_Orders(np.concatenate(nodes, dtype=np.int64), counts[:, i]) for i, nodes in enumerate(by_batch)]
+        return [Orders(np.concatenate(nodes, dtype=np.int64), counts[:, i]) for i, nodes in enumerate(by_batch)]
 
-    def _trade_rows(self, wanted_counts: np.ndarray, asked: _Orders) -> np.ndarray:
+    def _trade_rows(self, wanted_counts: np.ndarray, asked: Orders) -> np.ndarray:
         answers = self._answers.gather(self._table, asked.nodes - self._first_own)
         return self._trade(answers, asked.counts, wanted_counts, self._row_bytes, self._row_arrivals)
 
@@ -128,7 +142,7 @@ class FeatureExchange:
         return arrivals
 
 
-def _orders_of(batch: Planned) -> tuple[_Orders, _Orders]:
+def _orders_of(batch: Planned) -> tuple[Orders, Orders]:
     """A batch's orders for rows and for partial sums."""
     plan = batch.plan
-    return _Orders(plan.requests(), plan.counts()), _Orders(batch.nodes[plan.summed()], plan.sum_counts())
+    return Orders(plan.requests(), plan.counts()), Orders(batch.nodes[plan.summed()], plan.sum_counts())

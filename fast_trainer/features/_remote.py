@@ -1,17 +1,22 @@
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from fast_trainer import _native
 from fast_trainer.cache._planner import FetchPlanner
 from fast_trainer.core._stages import Stages
+from fast_trainer.distributed._transfer import Transfer
 from fast_trainer.features._store import FeatureStore, LocalStore, Read, RemoteRows
 from fast_trainer.sampling._sample import Rows
 
 _ORDERED_TOGETHER = 4
+
+Array = np.ndarray | Tensor
+"""An array on the host, or a tensor that already lies where the local store gathers."""
 
 
 class Planned(NamedTuple):
@@ -27,8 +32,17 @@ class Fetched(NamedTuple):
     """A planned read with what was requested for it: rows as bytes, and partial sums."""
 
     planned: Planned
-    rows: np.ndarray
-    sums: np.ndarray
+    rows: Array
+    sums: Array
+    transfers: Sequence[Transfer] = ()
+    """If there are any, `rows` and `sums` are valid only after them."""
+
+
+class Located(NamedTuple):
+    """What was fetched, with a read for the local store whose row numbers count through all tiers."""
+
+    fetched: Fetched
+    read: Read
 
 
 class Supplier(Protocol):
@@ -39,7 +53,7 @@ class Supplier(Protocol):
     id_bytes: int
     """What asking for one row costs."""
 
-    def rows_of(self, nodes: np.ndarray) -> np.ndarray: ...
+    def rows_of(self, nodes: np.ndarray) -> Array: ...
 
     def fetched(self, reads: Iterator[Planned], num_reads: int, together: int) -> Generator[Fetched, None, None]: ...
 
@@ -53,16 +67,19 @@ class RemoteStore(FeatureStore):
     def __init__(self, local: LocalStore, supplier: Supplier, planner: FetchPlanner[tuple[Read, np.ndarray]]) -> None:
         super().__init__(local.prefetch)
         self._local, self._supplier, self._planner = local, supplier, planner
-        self._cache = local.hold(supplier.rows_of(planner.first_held))
+        self._together = _ORDERED_TOGETHER if self.prefetch else 1
+        self._cache = self._held(supplier.rows_of(planner.first_held))
         self._not_gathered: deque[_native.FetchPlan] = deque()
 
     def _answers(self, stages: Stages, reads: Generator[Read, None, None], count: int) -> Generator[Rows, None, None]:
+        fetched = self._supplier.fetched(self._start_planning(stages, reads), count, self._together)
+        return self._gathered(stages.add(fetched, self.prefetch))
+
+    def _start_planning(self, stages: Stages, reads: Generator[Read, None, None]) -> Iterator[Planned]:
         # A pass that was left early planned rows into slots that it never filled.
         self._planner.restart(np.concatenate([np.zeros(0, np.int64), *(plan.slots() for plan in self._not_gathered)]))
         self._not_gathered.clear()
-        together = _ORDERED_TOGETHER if self.prefetch else 1
-        planned = stages.add(self._planned(reads), self.prefetch and together)
-        return self._gathered(stages.add(self._supplier.fetched(planned, count, together), self.prefetch))
+        return stages.add(self._planned(reads), self.prefetch and self._together)
 
     def _planned(self, reads: Generator[Read, None, None]) -> Generator[Planned, None, None]:
         with closing(reads):
@@ -79,14 +96,22 @@ class RemoteStore(FeatureStore):
             yield Planned(read, nodes, plan)
 
     def _gathered(self, fetched: Iterator[Fetched]) -> Generator[Rows, None, None]:
-        yield from map(self._gather, fetched)
+        yield from map(self._gather, map(self._located, fetched))
 
-    def _gather(self, fetched: Fetched) -> Rows:
-        (read, _, plan), hold, num_fetched = fetched.planned, self._local.hold, len(fetched.rows) + len(fetched.sums)
-        rows, count = hold(plan.rows()), len(read.nodes)
-        arrays = map(hold, (fetched.rows, plan.kept(), plan.slots(), plan.summed(), fetched.sums))
-        located = read._replace(rows=rows[:count], source_rows=rows[count:], remote=RemoteRows(self._cache, *arrays))
-        result = self._local.timed_gather(located)
+    def _held(self, values: Array) -> Tensor:
+        return values if isinstance(values, Tensor) else self._local.hold(values)
+
+    def _located(self, fetched: Fetched) -> Located:
+        read, _, plan = fetched.planned
+        rows, count = self._held(plan.rows()), len(read.nodes)
+        arrays = map(self._held, (fetched.rows, plan.kept(), plan.slots(), plan.summed(), fetched.sums))
+        remote = RemoteRows(self._cache, *arrays)
+        return Located(fetched, read._replace(rows=rows[:count], source_rows=rows[count:], remote=remote))
+
+    def _gather(self, located: Located) -> Rows:
+        fetched = located.fetched
+        (read, _, plan), num_fetched = fetched.planned, len(fetched.rows) + len(fetched.sums)
+        result = self._local.timed_gather(located.read)
         self._not_gathered.popleft()
         num_bytes = fetched.rows.nbytes + fetched.sums.nbytes + num_fetched * self._supplier.id_bytes
         read.meter.traffic.update(

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -70,11 +70,15 @@ class FeatureStore(ABC):
         self._stages.close(patience=None)
         stages = self._stages = Stages()
         try:
-            yield from stages.add(self._answers(stages, reads, num_reads), self.prefetch)
+            yield from self._run(stages, reads, num_reads)
         except Stopped:
             raise InputError("A newer pass over this loader has begun; use two loaders for two at once.") from None
         finally:
             stages.close(_PATIENCE_SECONDS)
+
+    def _run(self, stages: Stages, reads: Generator[Read, None, None], count: int) -> Iterator[Rows]:
+        """The part of a pass that runs on the consumer's thread."""
+        return stages.add(self._answers(stages, reads, count), self.prefetch)
 
     @abstractmethod
     def _answers(self, stages: Stages, reads: Generator[Read, None, None], count: int) -> Generator[Rows, None, None]:

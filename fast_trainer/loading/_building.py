@@ -15,10 +15,9 @@ from fast_trainer.data._dataset import Dataset, fingerprint_of
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._sets import EdgeType
 from fast_trainer.distributed._job import Job
-from fast_trainer.features._exchange import FeatureExchange
+from fast_trainer.features._device_remote import with_remote_rows
 from fast_trainer.features._gpu import GpuStore
 from fast_trainer.features._host import HostStore
-from fast_trainer.features._remote import RemoteStore
 from fast_trainer.features._resident import ResidentStore
 from fast_trainer.features._store import FeatureStore, LocalStore
 from fast_trainer.loading._device import DevicePrefetcher
@@ -74,8 +73,9 @@ def open_stream(
             local = ResidentStore(host, inputs, hottest, device)
         stores[name] = local
         if workload.fetches:
-            exchange = FeatureExchange(inputs, job, first_hop, prefetch)
-            stores[name] = RemoteStore(local, exchange, options.cache.planner(workload))
+            # With several stores, a later one's thread would consume an earlier one, and so start its transfers.
+            where = device if isinstance(local, GpuStore) and len(data.model_inputs) == 1 else None
+            stores[name] = with_remote_rows(local, where, inputs, job, first_hop, options.cache.planner(workload))
     if gpu is None:
         return host_stream(data, workload, len(workload.fanouts), stores, options, first_hop)
     prefetcher = DevicePrefetcher(device, options.device_prefetch, sampled_there=True)
