@@ -51,8 +51,8 @@ build/sanitized/%.o: %.cpp $(HEADERS)
 build/sanitized/core_test: $(CORE:%.cpp=build/sanitized/%.o)
 	$(CXX) $(SANITIZERS) $^ -ldl -o $@
 
-gpu: $(VENV)/.dev-installed
-	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
-	$(BIN)/python -m pytest -m gpu
-	test -d runs/products || $(BIN)/fast-trainer import synthetic:products --out runs/products
-	$(BIN)/python experiments/step_benchmark.py runs/products --also gpu gpu-sampler --threads 8
+# A machine with a GPU often has no network, so this installs nothing. A PYTHON that is given comes before the venv's.
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
+
+gpu:
+	$(GPU_PYTHON) experiments/gpu_report.py $(ARGS)

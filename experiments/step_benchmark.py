@@ -16,8 +16,6 @@ VARIANTS = {
     "unfused": {"fuse": False},
     "labor": {"labor": True},
     "bfloat16": {"precision": "bfloat16"},
-    "gpu": {"device": "cuda", "num_threads": 8},
-    "gpu-sampler": {"device": "cuda", "sampler": "cuda", "device_fraction": 1.0},
 }
 
 

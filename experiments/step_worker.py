@@ -14,12 +14,12 @@ from loader_worker import PeerData
 HIDDEN, DROPOUT, FANOUTS, BATCH_SIZE = 256, 0.5, [15, 10, 5], 1024
 
 
-def ours(folder, seeds, model_name, device="cpu", fuse=True, **options):
+def ours(folder, seeds, model_name, fuse=True, **options):
     import fast_trainer as ft
 
     dataset = ft.Dataset.open(folder)
-    model = ft.build_model(model_name, dataset.in_channels, HIDDEN, dataset.num_classes, 3, dropout=DROPOUT).to(device)
-    options = {"num_threads": 1, "fuse": model.first_hop if fuse else None, "device": device} | options
+    model = ft.build_model(model_name, dataset.in_channels, HIDDEN, dataset.num_classes, 3, dropout=DROPOUT)
+    options = {"num_threads": 1, "fuse": model.first_hop if fuse else None} | options
     loader = ft.Loader(dataset, seeds, FANOUTS, BATCH_SIZE, **options)
     return model, lambda: ((batch.x, batch.blocks, batch.y) for batch in loader)
 
@@ -66,12 +66,12 @@ def prepare(kind, dataset, seeds, model_name, threads, options):
     precision = options.pop("precision", "float32")
     make = {"ours": ours, "dgl": dgl_peer}[kind]
     model, batches = make(Path(dataset), torch.tensor(seeds), model_name, **options)
-    optimizer, device = torch.optim.Adam(model.parameters(), lr=0.003), next(model.parameters()).device
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
 
     def run_round():
         losses, started, faults = [], time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         for x, blocks, y in batches():
-            with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
                 loss = F.cross_entropy(model(x, blocks), y)
             optimizer.zero_grad()
             loss.backward()
