@@ -28,8 +28,8 @@ class DeviceRows:
         self.place_of: Tensor | None = None
         self.bits: np.ndarray | None = None
         self.uses_kernels = has_kernels(self.device)
-        self.is_checked = False
-        """Whether the kernels have given the same rows as the host."""
+        self.checked: set[str] = set()
+        """The kinds of read, `rows` and `sums`, for which the kernels have given the same as the host."""
         self._source: tuple[Features, slice] | None = None
 
     @classmethod

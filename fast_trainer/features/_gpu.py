@@ -18,7 +18,7 @@ from fast_trainer.sampling._sample import Rows
 class GpuStore(LocalStore):
     """Gathers for the GPU sampler with the CUDA kernels, from resident rows and from the others in pinned memory.
 
-    The first rows ever read from `own` are compared with those of `twin`, which holds the same nodes on the host.
+    The first rows and the first sums ever read from `own` are compared with those of `twin`, on the host.
     """
 
     def __init__(
@@ -41,12 +41,13 @@ class GpuStore(LocalStore):
 
     def gather(self, read: Read) -> Rows:
         with self.working():
-            twin = None if self._own.is_checked else self._twin
+            kind = "rows" if read.fused is None else "sums"
+            twin = None if kind in self._own.checked else self._twin
             expected = None if twin is None else twin.gather(map_tensors(read, lambda t: t.to("cpu", copy=True)))
             rows = self._gather(read)
             if expected is not None:
                 _compare(rows, expected)
-                self._own.is_checked = len(rows.x) > 0
+                self._own.checked.update([kind] if len(rows.x) else [])
             return rows._replace(ready=self._gpu.work_so_far())
 
     def _gather(self, read: Read) -> Rows:
