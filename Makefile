@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := setup.py pyproject.toml constraints.txt $(shell find csrc -type f -not -path 'csrc/tests/*')
 CORE := $(wildcard csrc/*/*.cpp)
 HEADERS := $(wildcard csrc/*/*.h)
-KERNEL_TESTS := tests/training/test_cuda_graph.py tests/sampling/test_room.py tests/models/test_kernels.py
+KERNEL_TESTS := tests/training/test_cuda_graph.py tests/sampling/test_room.py tests/models/test_kernels.py \
+	tests/features/test_placement.py
 SANITIZERS := -pthread -fsanitize=address,undefined -fno-sanitize-recover=all
 # Packages are installed without compiling, so each new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
