@@ -36,14 +36,19 @@ def _join(
 
 
 def _remember_shape(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shape, ctx.has_second = inputs[0].shape, inputs[1] is not None
+    ctx.shape, ctx.dtype, ctx.has_second = inputs[0].shape, inputs[0].dtype, inputs[1] is not None
 
 
 def _split(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (height, width), wanted = ctx.shape, ctx.needs_input_grad
     end = 2 * width if ctx.has_second else width
     parts = gradient[:height, :width], gradient[:height, width:end], gradient[:height, end]
-    return *(part if is_wanted else None for part, is_wanted in zip(parts, wanted, strict=False)), None, None, None
+    # Autograd would keep a slice of one row as it is, and the fused Adam of torch 2.4 refuses its strides.
+    copies = (
+        part.to(ctx.dtype, copy=True, memory_format=torch.contiguous_format) if is_wanted else None
+        for part, is_wanted in zip(parts, wanted, strict=False)
+    )
+    return *copies, None, None, None
 
 
 def _by_head(matrix: Tensor, heads: int) -> Tensor:

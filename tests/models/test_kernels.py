@@ -196,6 +196,15 @@ def test_padding_changes_no_result(kernel_device, name, fused):
     assert_close(found, expected)
 
 
+@pytest.mark.parametrize("name", ["sage", "gcn", "gat"])
+def test_gradients_have_their_parameters_strides(kernel_device, name):
+    """The fused Adam of torch 2.4 compares them even along an axis of length 1."""
+    _, x, blocks = case(name, False)
+    model = ft.build_model(name, x.shape[1], 12, 1, len(blocks)).to(kernel_device)
+    model(x.to(kernel_device), [on(kernel_device, block) for block in blocks]).sum().backward()
+    assert [each.grad.stride() for each in model.parameters()] == [each.stride() for each in model.parameters()]
+
+
 def test_padding_edges_get_no_weight_gradient(kernel_device):
     block = on(kernel_device, with_padding(random_block(20, 9)))
     weights = torch.rand(len(block.indices), 2, device=kernel_device, requires_grad=True)

@@ -28,7 +28,8 @@ class GradientReducer:
 
     def new_optimizer(self, **settings: Any) -> torch.optim.Optimizer:
         learned = [parameter for parameter in self.learner.parameters() if parameter.requires_grad]
-        is_fused = all(is_gpu(parameter.device) and parameter.is_floating_point() for parameter in learned)
+        # The fused kernel needs a parameter and its moments in one layout, and a checkpoint's are contiguous.
+        is_fused = all(is_gpu(each.device) and each.is_floating_point() and each.is_contiguous() for each in learned)
         return torch.optim.Adam(learned, fused=is_fused or None, **settings)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
