@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_INDEXING = {torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default, torch.ops.aten.index_put.default}
 
 
 class NotCapturable(RuntimeError):
@@ -36,14 +37,19 @@ class RefuseHostReads(TorchDispatchMode):
 
 
 def _reads_a_value(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if func is torch.ops.aten.index.Tensor:
-        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    if func in _INDEXING:
+        masks = [index for index in args[1] if index is not None and index.dtype in (torch.bool, torch.uint8)]
+        # torch turns `x[mask] = number` into masked_fill_, which reads nothing.
+        sets_a_number = len(args) > 2 and args[2].is_cpu and args[2].numel() == 1 and not any(args[3:])
+        return bool(masks) and not (sets_a_number and sum(index is not None for index in args[1]) == 1)
     return not _READS.isdisjoint(func.tags) and kwargs.get("output_size") is None
 
 
 def _crosses_the_bus(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if func is torch.ops.aten.lift_fresh.default:  # torch.tensor(values) has already made its copy.
         return args[0].is_cuda or args[0].ndim > 0
+    if func in _INDEXING:
+        return any(index is not None and index.device != args[0].device for index in args[1])
     if func is torch.ops.aten.copy_.default:
         return isinstance(args[1], Tensor) and args[0].device != args[1].device
     return (
@@ -52,12 +58,12 @@ def _crosses_the_bus(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 @contextlib.contextmanager
-def on_capture_stream(device: torch.device) -> Iterator[None]:
-    """Runs work on the stream that captures use, in order with the current stream's. Warm-up runs belong here."""
+def on_capture_stream(device: torch.device, shares_pool: bool = True) -> Iterator[None]:
+    """Runs work on a stream that captures use, in order with the current stream's. Warm-up runs belong here."""
     if device.type != "cuda":
         yield
         return
-    stream, current = _capture_stream(device), torch.cuda.current_stream(device)
+    stream, current = _capture_stream(device, shares_pool), torch.cuda.current_stream(device)
     stream.wait_stream(current)
     try:
         with torch.cuda.stream(stream):
@@ -70,24 +76,43 @@ def capture(work: Callable[[], object], device: torch.device, pool: object = Non
     """Records `work` without running it, and returns what replays it on the then current stream.
 
     The work must have run before, and the caller must keep alive every tensor that it reads or writes. No other
-    thread may draw random numbers on this GPU meanwhile. Graphs that never run at the same time may share a `pool`.
+    thread may draw random numbers on this GPU meanwhile. Graphs that never run at the same time may share a `pool`,
+    and must then be dropped together.
     """
     graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    memory: Any = pool or torch.cuda.graph_pool_handle()
     # A destructor that frees GPU or pinned memory would break the capture.
     gc.collect()
     gc.disable()
     try:
-        with on_capture_stream(device), RefuseHostReads():
+        with on_capture_stream(device, pool is not None):
             # In this mode, the loader's threads may go on allocating and copying.
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+            graph.capture_begin(pool=memory, capture_error_mode="thread_local")
             try:
-                work()
+                with RefuseHostReads():
+                    work()
             finally:
-                graph.capture_end()
+                _end(graph, device, memory)
     finally:
         if was_collecting:
             gc.enable()
     return graph.replay
+
+
+def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: object) -> None:
+    """If CUDA has broken the capture off, torch may still take it to be under way, which eager steps cannot bear.
+
+    Its generator would refuse to draw, and its allocator would never again reuse a batch's memory.
+    """
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        generator = torch.cuda.default_generators[device.index]
+        generator.graphsafe_set_state(generator.clone_state())
+        for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):  # From torch 2.8, and before.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                getattr(torch._C, name)(device.index, pool)
+        raise
 
 
 @contextlib.contextmanager
@@ -110,6 +135,10 @@ def apart_from_dropout(device: torch.device) -> Iterator[None]:
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device, shares_pool: bool) -> torch.cuda.Stream:
+    """A graph that shares no pool may die alone, so it gets another stream than those that do.
+
+    When a graph dies, newer releases of torch free its stream's cuBLAS workspace, even if other graphs still use that.
+    """
     # torch hands out the same few streams again and again. No loader takes one of high priority.
     return torch.cuda.Stream(device, priority=-1)

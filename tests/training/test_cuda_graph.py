@@ -214,6 +214,32 @@ def test_a_model_that_cannot_be_replayed_runs_eagerly_and_unharmed(kernel_device
     assert reason in refusal(losses, "on", kind=ft.TrainingError)
 
 
+@pytest.mark.gpu
+def test_training_goes_on_after_cuda_breaks_a_capture_off():
+    def wait(model, x):
+        torch.cuda.current_stream().synchronize()
+        return x
+
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        losses, _ = trained(random_dataset(), PygModel(0.5, wait), device="cuda")
+    expected, _ = trained(random_dataset(), PygModel(0.5), device="cuda", cuda_graph="off")
+    assert losses == pytest.approx(expected, rel=2e-3)
+    torch.cuda.empty_cache()
+
+
+def test_a_parameter_that_is_not_contiguous_resumes(kernel_device, tmp_path):
+    def losses(folder, **options):
+        model = PygModel()
+        model.convs[0].lin_l.weight.data = model.convs[0].lin_l.weight.data.T
+        options |= {"device": kernel_device, "cuda_graph": "off", "checkpoint_steps": 1}
+        return trained(random_dataset(), model, tmp_path / folder, **options)[0]
+
+    with pytest.raises(KeyboardInterrupt):
+        losses("resumed", losses=Losses(stop_after=3))
+    rest = losses("resumed", resume=True)
+    assert rest == pytest.approx(losses("whole")[-len(rest) :], rel=1e-4)
+
+
 def test_a_replay_that_differs_is_noticed(host_gpu, monkeypatch):
     """The counter lies outside the model, so only the comparison can find that the graph froze it."""
     ticks = iter(range(10**6))
