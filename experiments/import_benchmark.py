@@ -44,12 +44,12 @@ def write_tables(folder: Path, num_edges: int, width: int) -> None:
     np.lib.format.open_memmap(folder / "x.npy", "w+", np.float32, (num_nodes, width))
 
 
-def measure(folder: Path) -> tuple[float, int]:
+def measure(folder: Path, environment: dict[str, str] | None = None) -> tuple[float, int]:
     """Seconds, and the peak of resident bytes, mapped files included."""
     arguments = "import edges.csv --nodes nodes.csv --label-column label --features x.npy --undirected --out out"
     started = time.perf_counter()
     process = subprocess.Popen(
-        [sys.executable, "-m", "fast_trainer", *arguments.split()], cwd=folder, stdout=sys.stderr
+        [sys.executable, "-m", "fast_trainer", *arguments.split()], cwd=folder, env=environment, stdout=sys.stderr
     )
     _, status, usage = os.wait4(process.pid, 0)
     if status != 0:
