@@ -1,10 +1,8 @@
 """Charts for the page. Names go into HTML beside the drawing, never into it."""
 
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
-
-from fast_trainer.report._html import Markup, tag
 
 _COLOURS = (
     "#0072b2",
@@ -28,23 +26,24 @@ class Line(NamedTuple):
     points: list[tuple[float, float]]
 
 
-def _colour(style: int) -> str:
+class Share(NamedTuple):
+    """A share is one piece of a bar. `label` is its entry in the legend."""
+
+    name: str
+    fraction: float
+    label: str
+
+
+def colour(style: int) -> str:
     return _COLOURS[style % len(_COLOURS)]
 
 
-def _dash(style: int) -> str:
+def dash(style: int) -> str:
     return _DASHES[style // len(_COLOURS) % len(_DASHES)]
 
 
-def swatch(style: int) -> Markup:
-    return tag("span", kind="swatch", style=f"border-top: 4px {_dash(style)} {_colour(style)}")
-
-
-def legend(entries: Iterable[tuple[int, str]]) -> Markup:
-    return tag("ul", (tag("li", swatch(style), name) for style, name in entries), kind="legend")
-
-
-def line_chart(caption: str, lines: list[Line], from_zero: bool = False) -> Markup:
+def line_chart(lines: list[Line], from_zero: bool = False) -> str:
+    """Returns an SVG element. The page includes it unescaped, so it must hold no text from users."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -53,7 +52,7 @@ def line_chart(caption: str, lines: list[Line], from_zero: bool = False) -> Mark
     axes = figure.subplots()
     for style, points in lines:
         marker = "o" if len(points) <= 20 else None
-        axes.plot(*zip(*points, strict=True), color=_colour(style), linestyle=_dash(style), marker=marker, markersize=3)
+        axes.plot(*zip(*points, strict=True), color=colour(style), linestyle=dash(style), marker=marker, markersize=3)
     if all(float(x).is_integer() for line in lines for x, _ in line.points):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if from_zero:
@@ -66,16 +65,13 @@ def line_chart(caption: str, lines: list[Line], from_zero: bool = False) -> Mark
     with rc_context({"svg.hashsalt": "fast-trainer"}):
         figure.savefig(drawing, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = drawing.getvalue()
-    return tag("figure", tag("figcaption", caption), Markup(svg[svg.index("<svg") :]))
+    return svg[svg.index("<svg") :]
 
 
-def shares(parts: dict[str, float], written: Callable[[float], str]) -> Markup:
-    """Returns one bar, cut in proportion to the parts, with its legend."""
+def shares(parts: dict[str, float], written: Callable[[float], str]) -> list[Share | None]:
+    """Cuts a bar in proportion to the parts. An empty part gives None, so that the others keep their colours."""
     total = sum(parts.values())
-    shown = [(style, name, value) for style, (name, value) in enumerate(parts.items()) if value > 0]
-    pieces = (
-        tag("span", title=name, style=f"width: {value / total:.2%}; background: {_colour(style)}")
-        for style, name, value in shown
-    )
-    entries = ((style, f"{name} {written(value)} ({value / total:.0%})") for style, name, value in shown)
-    return tag("div", tag("div", pieces, kind="bar"), legend(entries))
+    return [
+        Share(name, value / total, f"{name} {written(value)} ({value / total:.0%})") if value > 0 else None
+        for name, value in parts.items()
+    ]
