@@ -113,6 +113,12 @@ class Job:
         """Returns a channel with a new tag. Channels match across ranks by the order in which they are made."""
         return Channel(self._messages, next(self._tags) % 2**31)
 
+    def release_groups(self) -> None:
+        """Lets go of the job's process groups. torch ends a destroyed group's threads only once nothing holds it."""
+        self._groups.clear()
+        for name in ("shared_channel", "_control", "_messages"):
+            vars(self).pop(name, None)
+
     @cached_property
     def shared_channel(self) -> Channel:
         """This channel is shared by everything on the thread that makes the job's collectives."""

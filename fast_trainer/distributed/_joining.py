@@ -113,3 +113,4 @@ def process_group(store: Any, rank: int, size: int, timeout: float, watch: Watch
     watch.job.gather(None)
     watch.stop()
     dist.destroy_process_group()
+    watch.job.release_groups()
