@@ -1,9 +1,8 @@
 """Starts ranks on this machine, and makes sure that none outlives the job."""
 
-import atexit
 import contextlib
 import gc
-import io
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -138,6 +137,8 @@ def _run(rank: int, ranks: _Ranks) -> None:
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         if _is_orphan():
             raise KeyboardInterrupt
+        # torch imports this module on demand. Its default arguments would then keep the default group alive.
+        importlib.import_module("torch.distributed.nn")
         with process_group(ranks.store(), rank, ranks.size, ranks.timeout, watch):
             for path in ranks.plugins:
                 run_file(path)
@@ -155,21 +156,8 @@ def _run(rank: int, ranks: _Ranks) -> None:
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
             os._exit(status)  # A broken group's destructor can wait for ever.
-        atexit.register(_exit_without_teardown)
-
-
-def _exit_without_teardown() -> None:
-    """Runs the exit handlers, flushes open files, and exits without the interpreter's teardown.
-
-    A thread of the process group that asked for the GIL during the teardown would abort the process.
-    """
-    atexit.unregister(_exit_without_teardown)
-    atexit._run_exitfuncs()
-    for thing in gc.get_objects():
-        if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with contextlib.suppress(Exception):
-                thing.flush()
-    os._exit(0)
+    # Freeing a group ends its threads. One that asked for the GIL during Python's teardown would abort the process.
+    gc.collect()
 
 
 def _is_orphan() -> bool:
