@@ -57,6 +57,9 @@ class _Ranks:
     def store(self) -> Any:
         return dist.FileStore(str(self.folder / "store"), -1)
 
+    def done_mark(self, rank: int) -> Path:
+        return self.folder / f"done-{rank}"
+
 
 def launch(work: Callable[[], T], nproc: int, timeout: float) -> T:
     """Runs `work` on new ranks, and returns rank 0's result or raises the first failure."""
@@ -71,7 +74,7 @@ def launch(work: Callable[[], T], nproc: int, timeout: float) -> T:
                 # The ranks inherit the ignored SIGINT, so Ctrl-C prints no traceback while they import.
                 with handling(signal.SIGINT, None):
                     processes += torch.multiprocessing.start_processes(_run, (ranks,), nproc, join=False).processes
-                verdict = _first_failure(processes, store)
+                verdict = _first_failure(processes, store, ranks)
         finally:
             _end(processes)
         if verdict is not None:
@@ -89,12 +92,13 @@ def _pickled(work: Callable[[], Any]) -> bytes:
         ) from error
 
 
-def _first_failure(processes: list[Any], store: Any) -> Verdict | None:
+def _first_failure(processes: list[Any], store: Any, ranks: _Ranks) -> Verdict | None:
     """Waits until a rank fails and returns the verdict, or returns None once all ranks have succeeded."""
     while True:
         statuses = [process.exitcode for process in processes]
         for rank, status in enumerate(statuses):
-            if status:
+            # A group that the user's code keeps alive can abort Python's teardown, when all the work is done.
+            if status and not (status == -signal.SIGABRT and ranks.done_mark(rank).exists()):
                 return read_verdict(store) or post_verdict(store, _unexplained(rank, status))
         if None not in statuses:
             return None
@@ -156,6 +160,8 @@ def _run(rank: int, ranks: _Ranks) -> None:
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
             os._exit(status)  # A broken group's destructor can wait for ever.
+    with contextlib.suppress(FileNotFoundError):
+        ranks.done_mark(rank).touch()
     # Freeing a group ends its threads. One that asked for the GIL during Python's teardown would abort the process.
     gc.collect()
 

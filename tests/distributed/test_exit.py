@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from fast_trainer.core._errors import TrainingError
 from fast_trainer.distributed._job import current_job
 from fast_trainer.distributed._launch import launch
 from tests.helpers import needs_linux
@@ -38,3 +39,14 @@ def test_no_thread_of_a_group_is_left_at_the_exit(tmp_path):
     launch(partial(use_every_group_and_leave_things_to_the_exit, tmp_path), 2, 60)
     left = {path.name: path.read_text() for path in tmp_path.iterdir()}
     assert left == {"threads-0": "", "threads-1": "", "log-0": "kept", "log-1": "kept"}
+
+
+def abort(when):
+    os.abort() if when == "during the work" else atexit.register(os.abort)
+    return "the result"
+
+
+def test_an_abort_counts_as_a_failure_only_before_the_work_is_done():
+    assert launch(partial(abort, "at the exit"), 2, 60) == "the result"
+    with pytest.raises(TrainingError, match="killed by signal 6"):
+        launch(partial(abort, "during the work"), 2, 60)
