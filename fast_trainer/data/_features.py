@@ -22,6 +22,7 @@ STORAGE: dict[str, np.dtype] = {
 }
 MAX_FEATURES = 1_000_000
 NUM_DEGREE_FEATURES = 4
+MEAN = "mean"
 
 Encoding = dict[str, Any]
 """How one column of a node table became features; see docs/formats.md."""
@@ -66,7 +67,14 @@ class Features:
 
 
 def encoded_width(encoding: Encoding) -> int:
-    return len(encoding["values"]) if encoding["kind"] == "category" else 1
+    if "values" in encoding:
+        return len(encoding["values"]) + bool(encoding.get("other"))
+    return encoding.get("width", 1) + 2 * len(encoding.get("periods", ())) + bool(encoding.get("flag"))
+
+
+def is_basic(encoding: Encoding) -> bool:
+    """Whether this is a plain number, boolean or category, which every reader of the format understands."""
+    return encoding["kind"] in ("number", "boolean", "category") and encoding.keys().isdisjoint(("fill", "other"))
 
 
 def narrow(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -142,10 +150,11 @@ class FeatureWriter:
     path: Path
     dtype: str | None
     """None keeps float16 and makes all else float32."""
-    fill: float | None
+    fill: float | str | None
+    """MEAN keeps the gaps, because the caller fills them once the splits are known."""
 
     def write(self, chunks: Iterable[np.ndarray], locate: Locate, least_rows: int = 0) -> Features | None:
-        """Adds rows of zeros up to `least_rows`."""
+        """Adds rows of zeros up to `least_rows`, or rows of gaps if those are kept."""
         writer, dtype, width = None, self.dtype or "float32", 0
         for chunk in chunks:
             if writer is None:
@@ -156,7 +165,8 @@ class FeatureWriter:
         if writer is None or width == 0:
             return None
         while (missing := least_rows - writer.num_rows) > 0:
-            writer.append(np.zeros((min(missing, rows_per_chunk(4 * width)), width), STORAGE[dtype]))
+            shape = (min(missing, rows_per_chunk(4 * width)), width)
+            writer.append(narrow(np.full(shape, np.nan if self.fill == MEAN else 0, np.float32), dtype))
         return Features.of(writer.finish(), dtype)
 
     def write_array(self, values: np.ndarray, num_rows: int, name: str, least_rows: int = 0) -> Features | None:
@@ -172,10 +182,10 @@ class FeatureWriter:
             return self.write(rows, lambda row, column: f"{name}, row {row}, column {column} (from 0)", least_rows)
 
     def _stored(self, chunk: np.ndarray, dtype: str, first_row: int, locate: Locate) -> np.ndarray:
-        if self.fill is not None and chunk.dtype.kind == "f":
+        if self.fill not in (None, MEAN) and chunk.dtype.kind == "f":
             chunk = np.where(np.isfinite(chunk), chunk, np.float32(self.fill))
         stored = narrow(chunk, dtype)
-        cell = _first_not_finite(stored, dtype)
+        cell = _first_not_finite(np.where(np.isfinite(chunk), stored, 0) if self.fill == MEAN else stored, dtype)
         if cell is None:
             return stored
         value, place = chunk[cell], locate(first_row + cell[0], cell[1])
@@ -187,7 +197,9 @@ class FeatureWriter:
 
 def not_finite_feature(place: str, value: float) -> InputError:
     found = "empty or NaN" if np.isnan(value) else str(value)
-    return InputError(f"{place}: the feature is {found}; pass --fill-missing 0 (or another number) to fill it.")
+    return InputError(
+        f"{place}: the feature is {found}; pass --fill-missing 0 (or another number, or mean) to fill it."
+    )
 
 
 def degree_features(graph: Graph, book: RangePartitionBook) -> Features:

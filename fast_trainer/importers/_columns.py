@@ -1,4 +1,4 @@
-"""Decides what a node table's columns hold, and turns them into features. See docs/formats.md."""
+"""Decides whether a column holds numbers, booleans, a few categories or text. See docs/formats.md."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,15 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.data._features import Encoding, encoded_width, not_finite_feature
-from fast_trainer.importers.tables._cells import as_booleans, as_numbers, as_texts, not_a_number, numbers_only
+from fast_trainer.data._features import Encoding, not_finite_feature
+from fast_trainer.importers.tables._cells import as_booleans, as_numbers, as_texts, not_a_number
 from fast_trainer.importers.tables._table import Table
 
 MOST_CATEGORIES = 50
 MOST_CHOSEN_CATEGORIES = 10_000
-_LONGEST_CATEGORY = 64
+LONGEST_CATEGORY = 64
 _FEW_VALUES = 10
 _STRAY_WORD_CURE = "correct it, or name the column in --categorical-columns or --ignore-columns"
+_AMOUNT_CURE = f"pass --encode-all if the column holds amounts, or {_STRAY_WORD_CURE}"
 
 
 @dataclass
@@ -40,6 +41,17 @@ class Moments:
         self.squares += other.squares + shift * shift * self.count * other.count / total
         self.mean += shift * other.count / total
         self.count, self.lowest, self.highest = total, min(self.lowest, other.lowest), max(self.highest, other.highest)
+
+    def standardization(self, table: Table, position: int) -> tuple[float, float]:
+        """Returns the mean and the scale of a column."""
+        if self.count == 0 or self.lowest == self.highest:
+            return float(self.lowest) if self.count else 0.0, 1.0
+        if not np.isfinite(self.squares):
+            place = f"{table.path}, column {table.label(position)}"
+            raise InputError(f"{place} holds numbers too large to standardise; rescale it.")
+        # The results are rounded far more finely than float32, so that they do not depend on where chunks ended.
+        scale = float(f"{np.sqrt(self.squares / self.count):.9g}") or 1.0
+        return round(float(self.mean), 9 - math.floor(math.log10(scale))) + 0.0, scale
 
 
 @dataclass
@@ -109,11 +121,12 @@ class ColumnProfile:
             digits.isdecimal() and "-" not in marks and (marks & set(",'\u00a0\u202f") or word.count(".") == 1)
         )
         if self.moments.count > self.num_words or is_disguised_number:
-            raise not_a_number(self.table.place(line, self.position), word, _STRAY_WORD_CURE)
+            cure = _AMOUNT_CURE if any(map(str.isdecimal, word)) else _STRAY_WORD_CURE
+            raise not_a_number(self.table.place(line, self.position), word, cure)
 
     def _is_short(self) -> bool:
         """Whether the texts are few and short enough to be categories."""
-        if self.values is None or max(map(len, self.values)) > _LONGEST_CATEGORY:
+        if self.values is None or max(map(len, self.values)) > LONGEST_CATEGORY:
             return False
         if len(self.values) <= self.num_rows / 2:
             return True
@@ -125,24 +138,4 @@ class ColumnProfile:
         moments = self.moments
         if fill is not None and moments.count < self.num_rows:
             moments.merge(Moments(self.num_rows - moments.count, fill, 0.0, fill, fill))
-        if moments.lowest == moments.highest:
-            return float(moments.lowest), 1.0
-        if not np.isfinite(moments.squares):
-            place = f"{self.table.path}, column {self.table.label(self.position)}"
-            raise InputError(f"{place} holds numbers too large to standardise; rescale it.")
-        # The results are rounded far more finely than float32, so that they do not depend on where chunks ended.
-        scale = float(f"{np.sqrt(moments.squares / moments.count):.9g}") or 1.0
-        return round(float(moments.mean), 9 - math.floor(math.log10(scale))) + 0.0, scale
-
-
-def encode(
-    table: Table, position: int, encoding: Encoding, column: pa.Array, lines: np.ndarray, fill: float | None
-) -> np.ndarray:
-    """Returns a column's features, of shape [encoded_width, rows]. An empty category cell gives all zeros."""
-    if encoding["kind"] == "category":
-        codes = pc.index_in(as_texts(column), pa.array(encoding["values"], pa.large_string())).fill_null(-1)
-        return np.arange(encoded_width(encoding))[:, None] == codes.to_numpy()
-    values = numbers_only(table, position, column, lines)
-    if fill is not None:
-        values = np.where(np.isfinite(values), values, fill)
-    return ((values - encoding["mean"]) / encoding["scale"])[None]
+        return moments.standardization(self.table, self.position)

@@ -14,6 +14,17 @@ def _delimiter(name: str, value: str) -> str:
     return value
 
 
+def _fill(name: str, value: Any) -> float | str:
+    is_mean = isinstance(value, str) and value == "mean"
+    return value if is_mean else number("a number or mean", lambda _: True)(name, value)
+
+
+def _date_format(name: str, value: Any) -> str:
+    if not any(year in text(name, value) for year in ("%Y", "%y", "ISO8601")):
+        raise InputError(f"--date-format is {shown(value)}, but must be a format with a year, such as %d/%m/%Y.")
+    return value
+
+
 def _fractions(name: str, value: Any) -> Sequence[float]:
     if len(value) != 3 or not all(0 <= part <= 1 for part in value) or not 0 < sum(value) <= 1 + 1e-9:
         raise InputError(
@@ -53,9 +64,10 @@ class ImportConfig:
         one_of("float32", "float16", "bfloat16"),
         "TYPE",
     )
-    fill_missing: float | None = option(
-        None, "replace empty, NaN and infinite features by this number", number("a number", lambda _: True)
+    fill_missing: float | str | None = option(
+        None, "replace empty, NaN and infinite features by this number, or by their column's mean", _fill, "X|mean"
     )
+    like: str | None = option(None, "make the features as this run or dataset did", text, "RUN|DATASET")
     root: str | None = option(
         None, "where ogb: and pyg: sources keep their downloads (default: ~/.cache/fast-trainer)", text, "DIR"
     )
@@ -80,6 +92,11 @@ class ImportConfig:
     )
     standardize: bool = option(True, "give numeric columns mean 0 and deviation 1", boolean)
     categorical_columns: str | None = option(None, "encode these columns as categories", text, "C,C")
+    list_columns: str | None = option(None, "encode these columns as lists, such as a|b", text, "C,C")
+    encode_all: bool = option(
+        False, "also use dates, amounts, lists, vectors and many categories, and fill and flag gaps", boolean
+    )
+    date_format: str | None = option(None, "in strptime's notation (default: judged)", _date_format, "FORMAT")
     ignore_columns: str | None = option(None, "leave these columns out of the features", text, "C,C")
     missing_label: str | None = option(None, "a label that means no label, such as unknown or -1", text, "TEXT")
     positive_class: str | None = option(None, "which of two classes F1 and PR-AUC are about", text, "TEXT")
@@ -95,3 +112,10 @@ class ImportConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.date_format is not None and not (self.encode_all or self.like):
+            raise InputError("--date-format needs --encode-all or --like.")
+
+    @property
+    def fills_late(self) -> bool:
+        """Whether gaps stay open until the splits are known, to be filled by means or as `like` says."""
+        return self.like is not None or self.fill_missing == "mean" or (self.encode_all and self.fill_missing is None)

@@ -1,23 +1,27 @@
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from fast_trainer.core._errors import InputError
-from fast_trainer.data._arrays import rows_per_chunk
-from fast_trainer.data._features import Encoding, Features, encoded_width
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.data._features import Encoding, Features
 from fast_trainer.data._labels import Labels
 from fast_trainer.data._splits import STANDARD_SPLITS, split_name
-from fast_trainer.importers._columns import ColumnProfile, encode
+from fast_trainer.importers._column_choice import ColumnChoice, advice
 from fast_trainer.importers._ids import ID_NAMES
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._keyed_rows import KeyedRows
 from fast_trainer.importers._label_columns import CodedColumn, LabelColumns, splits_from_column
+from fast_trainer.importers._like import Template
+from fast_trainer.importers._table_features import TableFeatures
 from fast_trainer.importers.tables._cells import NO_VALUE
+from fast_trainer.importers.tables._parquet_table import ParquetTable
 from fast_trainer.importers.tables._table import Chunk, Table, plain_name
 
 _ROLES = {"number": "numbers", "boolean": "booleans", "category": "categories"}
+_ROLES |= {kind: f"{kind}s" for kind in ("date", "amount", "list", "vector")}
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
 def names_an_id(row: Sequence[str]) -> bool:
@@ -46,44 +50,52 @@ class NodeTable:
     """A node table has a row for each node, and is read in two passes.
 
     The first reads ids, labels and splits, and profiles the other columns. The second encodes those as features.
+    Statistics that leave out the test rows take a pass between the two, once the splits are known.
     """
 
     def __init__(self, path: Path, job: ImportJob) -> None:
         config, self._job = job.config, job
         label_column = config.label_column if config.labels is None else None
         named = (config.id_column, label_column, config.split_column, config.categorical_columns, config.ignore_columns)
+        self._template = Template.read(config.like) if config.like else None
+        liked = [encoding["column"] for encoding in self._template.columns] if self._template else []
         self._table = table = job.open_table(
-            path, named, names_an_id, header=config.node_header, header_flag="node-header"
+            path,
+            (*named, config.list_columns, *liked),
+            names_an_id,
+            header=config.node_header,
+            header_flag="node-header",
         )
         self._label_columns = table.columns(label_column, "--label-column")
         self._split_columns = table.columns(config.split_column, "--split-column")[:1]
-        self._ignored = table.columns(config.ignore_columns, "--ignore-columns")
         taken = [*self._label_columns, *self._split_columns]
         self.rows = KeyedRows(table, id_column_of(table, config.id_column, taken))
         if len({self.rows.id_column, *taken}) <= len(taken):
             raise InputError(f"{path}: the id, label and split must be different columns.")
+        if isinstance(table, ParquetTable) and (config.encode_all or config.list_columns or config.like):
+            table.include_lists()
+        self._ignored = table.columns(config.ignore_columns, "--ignore-columns")
         self.labels: Labels | None = None
         self.splits: dict[str, np.ndarray] = {}
         self.encodings: dict[int, Encoding] = {}
         self._read()
 
     def features(self, num_nodes: int) -> Features | None:
-        """Writes the features. Nodes that the table does not list get zeros."""
-        if not self.encodings:
+        """Writes the features, or returns None and leaves them to the job if they must wait for the splits."""
+        config, features = self._job.config, TableFeatures(self.rows, self._encoders, self._job)
+        if not self._encoders:
             return None
-        owners = [column for column, encoding in self.encodings.items() for _ in range(encoded_width(encoding))]
-        return self._job.features.write(
-            self._encoded(len(owners)),
-            lambda row, column: self._table.place(self.rows.lines[row], owners[column]),
-            num_nodes,
-        )
+        if config.fills_late or config.encode_all:
+            self._job.after_splits.append(features.add_to)
+            return None
+        return features.write(num_nodes)
 
     def _read(self) -> None:
         table, config = self._table, self._job.config
-        profiles = self._new_profiles()
+        choices = self._new_choices()
         labels = LabelColumns(table, self._label_columns, config) if self._label_columns else None
         splits = [CodedColumn(table, column) for column in self._split_columns or self._columns_called_split()]
-        readers: list[ColumnProfile | CodedColumn] = [*profiles, *splits]
+        readers: list[ColumnChoice | CodedColumn] = [*choices, *splits]
         for chunk in self.rows.first_pass([*(reader.position for reader in readers), *self._label_columns]):
             for reader, column in zip(readers, chunk.columns, strict=False):
                 reader.add(column, chunk.lines)
@@ -91,23 +103,47 @@ class NodeTable:
                 labels.add(Chunk(chunk.columns[len(readers) :], chunk.lines))
         if len(self.rows.index) == 0:
             raise InputError(f"{table.path} has no rows.")
+        if plain_name(last_id := self.rows.index.text(len(self.rows.index) - 1)) in _TOTALS:
+            place = table.place(self.rows.lines[-1])
+            self._job.warnings.append(f"{place}: {last_id} counts as a node; delete the row if it sums the others")
 
         self.labels = labels.finish() if labels else None
         for column in splits:
             self._take_splits(column)
-        profiles = [profile for profile in profiles if profile.position not in self._split_columns]
-        for profile in profiles:
-            if (encoding := profile.encoding(config.standardize, config.fill_missing)) is not None:
-                self.encodings[profile.position] = encoding
+        choices = [choice for choice in choices if self._template or choice.position not in self._split_columns]
+        self._encoders = [encoder for choice in choices if (encoder := choice.encoder()) is not None]
+        self.encodings = {encoder.position: encoder.encoding for encoder in self._encoders}
         self.rows.check_repeats([*self.encodings, *self._label_columns, *self._split_columns], self._job.warnings)
-        self._describe([profile.position for profile in profiles if profile.position not in self.encodings])
+        self._describe([choice.position for choice in choices if choice.position not in self.encodings])
+        for encoder in self._encoders:
+            if encoder.encoding["kind"] == "date" and encoder.notation not in (None, "ISO8601"):
+                self._job.notes.append(f"the dates in {table.label(encoder.position)} are read as {encoder.notation}")
+        if self._template is not None:
+            self._job.notes.append(f"the columns are read as in {self._template.path}")
+        elif not config.features:
+            self._job.notes += advice(table, choices, self.encodings, config.encode_all)
+            if isinstance(table, ParquetTable) and table.list_names:
+                self._job.notes.append(f"--encode-all reads vectors and lists, as in {shown(table.list_names)[1:-1]}")
 
-    def _new_profiles(self) -> list[ColumnProfile]:
+    def _new_choices(self) -> list[ColumnChoice]:
         table, config = self._table, self._job.config
-        categorical = table.columns(config.categorical_columns, "--categorical-columns")
+        named = dict.fromkeys(table.columns(config.categorical_columns, "--categorical-columns"), "category")
+        named |= dict.fromkeys(table.columns(config.list_columns, "--list-columns"), "list")
         taken = {self.rows.id_column, *self._label_columns, *self._split_columns, *self._ignored}
-        columns = [c for c in range(len(table.names)) if c not in taken and not table.is_row_counter(c)]
-        return [] if config.features else [ColumnProfile(table, column, column in categorical) for column in columns]
+        if config.features:
+            return []
+        if self._template is None:
+            columns = [c for c in range(len(table.names)) if c not in taken and not table.is_row_counter(c)]
+            return [ColumnChoice(table, column, config, named.get(column)) for column in columns]
+        choices = []
+        for encoding in self._template.columns:
+            if (column := self._template.position_in(table, encoding["column"])) in taken:
+                raise InputError(
+                    f"{table.path}: the column {table.label(column)} is a feature in {self._template.path}, but is "
+                    "here the id, the label, the split or ignored; check --id-column and the other column options."
+                )
+            choices.append(ColumnChoice(table, column, config, like=encoding))
+        return choices
 
     def _columns_called_split(self) -> list[int]:
         column = self._table.find("split")
@@ -132,14 +168,3 @@ class NodeTable:
         roles["unused"] = [column for column in range(len(table.names)) if column not in described]
         listed = "; ".join(f"{role}: {table.labels(columns)}" for role, columns in roles.items() if columns)
         self._job.notes.append(f"nodes: {table.path} ({table.description()}): {listed}")
-
-    def _encoded(self, width: int) -> Iterator[np.ndarray]:
-        fill, step = self._job.config.fill_missing, rows_per_chunk(8 * width)
-        for chunk in self.rows.later_pass(list(self.encodings)):
-            for start in range(0, len(chunk.lines), step):
-                part = slice(start, start + step)
-                columns = [
-                    encode(self._table, position, encoding, column[part], chunk.lines[part], fill)
-                    for (position, encoding), column in zip(self.encodings.items(), chunk.columns, strict=True)
-                ]
-                yield np.concatenate(columns, dtype=np.float64).T

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from fast_trainer.core._errors import InputError, shown
-from fast_trainer.data._features import encoded_width
+from fast_trainer.data._features import encoded_width, is_basic
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.importers.tables._table import plain_name
 from fast_trainer.training.run_folder._folder import RunRecord
+
+_LIKE_CURE = "import it with --like and the run's folder"
 
 
 def recoder(
@@ -45,6 +47,12 @@ def _columns(
     for old in trained:
         position = _position(old, given)
         new, start = given[position], starts[position]
+        if new | {"column": old["column"]} == old:
+            columns += [(start + offset, 1.0, 0.0) for offset in range(encoded_width(old))]
+            continue
+        if not (is_basic(old) and is_basic(new)):
+            # A filled gap cannot be told from a value, nor one rare category from another.
+            raise InputError(f"The dataset encodes {_name(old)} differently from the run; {_LIKE_CURE}.")
         if old["kind"] != "category":
             columns.append((start, new["scale"] / old["scale"], (new["mean"] - old["mean"]) / old["scale"]))
             continue
@@ -63,7 +71,13 @@ def _position(old: dict[str, Any], given: list[dict[str, Any]]) -> int:
         matches = [i for i, new in enumerate(given) if normal(new["column"]) == normal(name)]
         if len(matches) == 1 and (given[matches[0]]["kind"] == "category") == is_category:
             return matches[0]
-    cure = f"with --categorical-columns {shown(name)}" if is_category else "from a table that has it"
+    if old["kind"] == "array":
+        raise InputError(f"The run's features had their gaps filled by means, unlike the dataset's; {_LIKE_CURE}.")
     raise InputError(
-        f"The run was trained on the {old['kind']} column {shown(name)}, which the dataset lacks; import it {cure}."
+        f"The run was trained on the {old['kind']} column {shown(name)}, which the dataset lacks; "
+        f"{_LIKE_CURE}, from a table that has it."
     )
+
+
+def _name(encoding: dict[str, Any]) -> str:
+    return "its features" if encoding["kind"] == "array" else f"the column {shown(encoding['column'])}"

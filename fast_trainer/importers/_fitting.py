@@ -1,0 +1,106 @@
+"""Finishes the features once the splits are known, so that no statistic includes a test row."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.data._arrays import row_chunks
+from fast_trainer.data._examples import SubgraphExamples
+from fast_trainer.data._features import MEAN, Features, widen
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.importers._encoders import no_stored_fill
+from fast_trainer.importers._job import ImportJob
+from fast_trainer.importers._like import Template
+
+
+def rows_outside_test(data: GraphData) -> np.ndarray:
+    """Returns a mask of the nodes that are neither test examples nor members of one."""
+    mask, test = np.ones(data.nodes.count, bool), data.examples.splits.get("test")
+    if test is not None:
+        mask[data.examples.members.take(test).values if isinstance(data.examples, SubgraphExamples) else test] = False
+    return mask
+
+
+class Means:
+    """This collects the mean of each column over its finite values. A column without any has the mean 0."""
+
+    def __init__(self, width: int) -> None:
+        self._sums, self._counts = np.zeros(width), np.zeros(width, np.int64)
+
+    def add(self, rows: np.ndarray) -> None:
+        finite = np.isfinite(rows)
+        self._sums += rows.sum(axis=0, dtype=np.float64, where=finite)
+        self._counts += finite.sum(axis=0)
+
+    def result(self) -> list[float]:
+        # The means are rounded, so that they do not depend on where chunks ended.
+        return [float(f"{mean:.9g}") for mean in self._sums / np.maximum(self._counts, 1)]
+
+
+def finish_features(data: GraphData, job: ImportJob) -> GraphData:
+    """Writes the features that waited for the splits, or fills the gaps that were left in an array."""
+    config = job.config
+    if config.list_columns and not data.nodes.encodings:
+        raise InputError("--list-columns needs a node table whose columns become the features.")
+    if job.after_splits:
+        for finish in job.after_splits:
+            data = finish(data)
+        return data
+    if not config.fills_late:
+        return data
+    features, template = data.nodes.features, Template.read(config.like) if config.like else None
+    if template is not None:
+        _check_matches(template, features.width if features else 0)
+    if features is None:
+        return data
+    if template is None:
+        means, counted = Means(features.width), rows_outside_test(data)
+        for start, rows in _chunks(features):
+            means.add(rows[counted[start : start + len(rows)]])
+        encodings = [{"column": "", "kind": "array", "width": features.width, "fill": means.result()}]
+        job.notes.append("gaps in the features are filled with each column's mean outside the test split")
+    else:
+        encodings = template.encodings
+        job.warnings.append("--like takes these features by position; check that their columns are in the same order")
+    fill: Any = encodings[0]["fill"] if encodings else None if config.fill_missing == MEAN else config.fill_missing
+    writer = replace(job.features, path=job.scratch / "filled.npy", dtype=features.dtype, fill=None)
+    filled = writer.write(_filled(_chunks(features), fill), _place)
+    assert filled is not None
+    return data.with_nodes(
+        features=Features.of(filled.part(0), filled.dtype, features.book), encodings=encodings or None
+    )
+
+
+def _check_matches(template: Template, width: int) -> None:
+    if template.columns:
+        raise InputError(
+            f"The features of {template.path} come from columns such as {shown(template.columns[0]['column'])}; "
+            "give a table that has them as --nodes, without --features."
+        )
+    if width != template.width:
+        raise InputError(
+            f"{template.path} has {template.width} features, which come from no node table, but this import has "
+            f"{width}; give the same ones, for example with --features."
+        )
+
+
+def _chunks(features: Features) -> Iterator[tuple[int, np.ndarray]]:
+    for part in range(len(features.book)):
+        for start, rows in row_chunks(features.part(part)):
+            yield features.book.offsets[part] + start, widen(rows, features.dtype)
+
+
+def _place(row: int, column: int) -> str:
+    return f"Row {row}, column {column} (from 0) of the features"
+
+
+def _filled(chunks: Iterable[tuple[int, np.ndarray]], fill: list[float] | float | None) -> Iterator[np.ndarray]:
+    for start, rows in chunks:
+        is_gap = ~np.isfinite(rows)
+        if fill is None and is_gap.any():
+            row, column = np.argwhere(is_gap)[0]
+            raise no_stored_fill(_place(start + row, column))
+        yield rows if fill is None else np.where(is_gap, np.asarray(fill, np.float32), rows)
