@@ -9,8 +9,9 @@ import numpy as np
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._arrays import first_outside, release_pages, whole_numbers
 from fast_trainer.data._edge_sorter import EdgeSorter, check_node_count
-from fast_trainer.data._features import FeatureWriter
+from fast_trainer.data._features import MEAN, FeatureWriter
 from fast_trainer.data._graph import Graph
+from fast_trainer.data._graph_data import GraphData
 from fast_trainer.importers._config import DELIMITER_WORDS, ImportConfig
 from fast_trainer.importers.tables._open import open_table
 from fast_trainer.importers.tables._table import Expectation, Table, is_position, plain_name
@@ -28,6 +29,8 @@ class ImportJob:
     notes: list[str] = field(default_factory=list)
     """What the importer understood, for the user to check."""
     warnings: list[str] = field(default_factory=list)
+    after_splits: list[Callable[[GraphData], GraphData]] = field(default_factory=list)
+    """Each of these adds features whose statistics must leave out the test rows."""
 
     def with_options(self, **options: Any) -> "ImportJob":
         return replace(self, config=replace(self.config, **options))
@@ -55,7 +58,8 @@ class ImportJob:
 
     @property
     def features(self) -> FeatureWriter:
-        return FeatureWriter(self.scratch / "features.npy", self.config.feature_dtype, self.config.fill_missing)
+        fill = MEAN if self.config.fills_late else self.config.fill_missing
+        return FeatureWriter(self.scratch / "features.npy", self.config.feature_dtype, fill)
 
     @property
     def download_root(self) -> Path:

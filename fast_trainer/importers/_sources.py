@@ -12,6 +12,7 @@ from fast_trainer.data._format import staged_dataset, write_data
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._splits import DEFAULT_FRACTIONS, random_splits
 from fast_trainer.importers._config import EDGE_TABLE_OPTIONS, ImportConfig
+from fast_trainer.importers._fitting import finish_features
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._npz import read_npz
 from fast_trainer.importers._ogb import is_ogb_folder, read_ogb_by_name, read_ogb_folder
@@ -43,7 +44,7 @@ def import_dataset(source: str, out: Path, config: ImportConfig, overwrite: bool
     with staged_dataset(out, overwrite) as folder:
         job = ImportJob(config, folder / "scratch")
         job.scratch.mkdir()
-        data = _with_splits(read(job), job)
+        data = finish_features(_with_splits(read(job), job), job)
         if data.graph.num_nodes == 0:
             raise InputError(f"{source} has no rows of data.")
         data.check()
