@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from fast_trainer.core._errors import InputError
@@ -66,8 +67,10 @@ class KeyedRows:
             f"(the first is the id {self.index.text(first)} of {table.line_word} {self.lines[first]})"
         )
 
-    def _meanings(self, column: object) -> list[object]:
+    def _meanings(self, column: pa.Array) -> list[object]:
         """Returns each cell as a number if it is one, so that `1` and `1.0` agree."""
+        if pa.types.is_large_list(column.type):
+            return column.to_pylist()
         numbers, is_word = as_numbers(column, self.table.decimal)
         texts = as_texts(column).to_pylist()
         return [text if word else number for text, word, number in zip(texts, is_word, numbers.tolist(), strict=True)]
