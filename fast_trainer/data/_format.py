@@ -18,7 +18,7 @@ from fast_trainer.core._machine import usable_memory
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._arrays import map_npy, mapped_file, packed, prefer_huge_pages, row_chunks, write_npy
 from fast_trainer.data._examples import Examples, NodeExamples, SubgraphExamples
-from fast_trainer.data._features import STORAGE, Features
+from fast_trainer.data._features import STORAGE, Features, is_basic
 from fast_trainer.data._graph import Graph, index_dtype
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import Labels
@@ -27,7 +27,7 @@ from fast_trainer.data._sets import PLAIN_EDGES, PLAIN_NODES, EdgeSet, EdgeType,
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
-_KNOWN_REQUIREMENTS = {"subgraphs", "parts"}
+_KNOWN_REQUIREMENTS = {"subgraphs", "parts", "encodings"}
 
 
 class AbsentPart(InputError):
@@ -51,7 +51,8 @@ class _Stored:
 
 def _requirements(data: GraphData) -> dict[str, bool]:
     has_parts = any(nodes.parts is not None for nodes in data.node_sets.values())
-    return {"parts": has_parts, "subgraphs": isinstance(data.examples, SubgraphExamples)}
+    is_plain = all(is_basic(entry) for nodes in data.node_sets.values() for entry in nodes.encodings or ())
+    return {"parts": has_parts, "subgraphs": isinstance(data.examples, SubgraphExamples), "encodings": not is_plain}
 
 
 class _Layout:
