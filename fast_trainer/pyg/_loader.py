@@ -102,7 +102,8 @@ class NeighborLoader(loader.NeighborLoader):
         return not (self.transform_sampler_output or (of_edges and self.node_sampler.subgraph_type == "bidirectional"))
 
     def _jobs(self, positions: Iterable[list[int]], key: int) -> Iterator[tuple[_Request, SubgraphJob]]:
-        names = [(name, of_edges) for name, of_edges in sliceable(self.data).items() if self._is_final(of_edges)]
+        attributes = sliceable(self.data, self.node_sampler.weight_attr)
+        names = [(name, of_edges) for name, of_edges in attributes.items() if self._is_final(of_edges)]
         for step, index in enumerate(positions):
             seeds = self.input_data[index]
             plain = [found for name, of_edges in names if (found := as_plain(self.data, name, of_edges))]
@@ -117,7 +118,7 @@ class NeighborLoader(loader.NeighborLoader):
 
     def _batch(self, out: SamplerOutput, gathered: dict[str, Tensor]) -> Data:
         out = self.transform_sampler_output(out) if self.transform_sampler_output else out
-        batch = sliced_data(self.data, out, gathered, self.node_sampler.maker)
+        batch = sliced_data(self.data, out, gathered, self.node_sampler.maker, self.node_sampler.weight_attr)
         batch = batch if self.transform is None else self.transform(batch)
         pins = self.pin_memory and torch.cuda.is_available() and hasattr(batch, "pin_memory")
         return batch.pin_memory() if pins else batch

@@ -1,5 +1,6 @@
 """PyG's sampler interface, over the C++ core."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import TypeAlias
@@ -106,6 +107,12 @@ class SubgraphSampler(BaseSampler):
             raise InputError(f"The times in {shown(name)} or input_time hold NaN.")
         self._has_fractions = any(values.dtype.kind == "f" for values in given)
         if data.is_node_attr(name):
+            if data.num_nodes == data.num_edges and "node" not in name:
+                warnings.warn(
+                    f"time_attr {shown(name)} is ambiguous, because there are as many edges as nodes. As in PyG, it is "
+                    "taken for the nodes' times. Name it 'edge_time' or 'node_time' to say which it is.",
+                    stacklevel=5,
+                )
             self._node_times = self._as_integers(times)
             return self._node_times.take(sources, mode="clip")
         if self.input_time is None:

@@ -13,7 +13,7 @@ from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import to_edge_index
 
 from fast_trainer import _native
-from fast_trainer.data._arrays import native_table
+from fast_trainer.data._arrays import concatenated_ranges, native_table
 
 ADJACENCIES = ("adj_t", "adj")
 
@@ -33,11 +33,11 @@ class PlainAttribute(NamedTuple):
         return flat.view(-1, *value.shape[1:])
 
 
-def sliceable(data: Data) -> dict[str, bool]:
+def sliceable(data: Data, weight_attr: str | None) -> dict[str, bool]:
     """Maps each attribute that has a value for every node or every edge to whether it belongs to the edges."""
     names = [name for name in data.keys() if name not in ("edge_index", *ADJACENCIES)]  # noqa: SIM118
     of_nodes = {name: False for name in names if data.is_node_attr(name)}
-    return of_nodes | {name: True for name in names if data.is_edge_attr(name)}
+    return of_nodes | {name: True for name in names if name == weight_attr or data.is_edge_attr(name)}
 
 
 def as_plain(data: Data, name: str, of_edges: bool) -> PlainAttribute | None:
@@ -49,10 +49,12 @@ def as_plain(data: Data, name: str, of_edges: bool) -> PlainAttribute | None:
     return PlainAttribute(name, value, table, of_edges)
 
 
-def sliced_data(data: Data, out: SamplerOutput, gathered: dict[str, Tensor], maker: _native.SubgraphMaker) -> Data:
+def sliced_data(
+    data: Data, out: SamplerOutput, gathered: dict[str, Tensor], maker: _native.SubgraphMaker, weight_attr: str | None
+) -> Data:
     """Builds the batch that PyG would, from the `gathered` attributes and slices of the others."""
     batch = copy.copy(data)
-    for name, of_edges in sliceable(data).items():
+    for name, of_edges in sliceable(data, weight_attr).items():
         batch[name] = gathered[name] if name in gathered else _sliced(data, name, of_edges, out, maker.pool_of(name))
     if "num_nodes" in data.stores[0]:
         batch.num_nodes = len(out.node)
@@ -91,7 +93,21 @@ def _sliced(data: Data, name: str, of_edges: bool, out: SamplerOutput, pool: _na
     if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
         return value[index.numpy()]
     dim = data.__cat_dim__(name, value, data._store)
-    return index_select(value, index.to(getattr(value, "device", "cpu")), dim if isinstance(dim, int) else 0)
+    index, dim = index.to(getattr(value, "device", "cpu")), dim if isinstance(dim, int) else 0
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        return _sparse_slice(value, index, dim)
+    return index_select(value, index, dim)
+
+
+def _sparse_slice(value: Tensor, index: Tensor, dim: int) -> Tensor:
+    """Keeps the layout, except that a layout of blocks becomes COO. torch itself can slice only COO."""
+    if value.layout == torch.sparse_csr and dim == 0 and value.crow_indices().ndim == 1:
+        starts, ends = (value.crow_indices()[rows].cpu().numpy() for rows in (index, index + 1))
+        entries, offsets = (torch.from_numpy(a).to(value.device) for a in concatenated_ranges(starts, ends - starts))
+        columns, shape = value.col_indices()[entries].long(), (len(index), *value.shape[1:])
+        return torch.sparse_csr_tensor(offsets, columns, value.values()[entries], shape, check_invariants=False)
+    rows = value.to_sparse_coo().index_select(dim, index).coalesce()
+    return rows.to_sparse(layout=value.layout) if value.layout in (torch.sparse_csr, torch.sparse_csc) else rows
 
 
 def _adjacency(whole: Tensor | SparseTensor, out: SamplerOutput, transposed: bool) -> Tensor | SparseTensor:
