@@ -111,6 +111,7 @@ struct HeldJob {
 void bind_device(nb::module_& m);
 void bind_features(nb::module_& m);
 void bind_layers(nb::module_& m);
+void bind_storage(nb::module_& m);
 void bind_subgraphs(nb::module_& m);
 
 }  // namespace ft

@@ -254,4 +254,5 @@ NB_MODULE(_native, m) {
   ft::bind_device(m);
   ft::bind_subgraphs(m);
   ft::bind_ids(m);
+  ft::bind_storage(m);
 }

@@ -59,6 +59,7 @@ def native_table(
 
 def map_npy(path: Path) -> np.ndarray:
     """Maps a `.npy` file read-only. Never unpickles."""
+    _native.report_lost_pages()
     try:
         return np.lib.format.open_memmap(path, mode="r").view(np.ndarray)
     except FileNotFoundError:
