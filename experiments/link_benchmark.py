@@ -36,7 +36,7 @@ def short_epoch(path, options, steps):
 
     data, facts = ft.Dataset.open(path)._data, {}
     dataset = ft.Dataset(data.with_examples(splits={"train": data.examples.splits["train"]}))
-    dataset._fingerprint = path
+    dataset._stored_fingerprint = path
     train_epoch, length = Loop._train_epoch, SeedSchedule.__len__
 
     def counted(loop, on_step):

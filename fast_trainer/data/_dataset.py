@@ -1,14 +1,14 @@
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._files import PathLike
 from fast_trainer.data._arrays import read_only
 from fast_trainer.data._features import widen
-from fast_trainer.data._format import blaming, compute_fingerprint, read_data, staged_dataset, write_data
+from fast_trainer.data._format import blaming, compute_fingerprint, read_data, staged_dataset, verify_folder, write_data
 from fast_trainer.data._from_memory import (
     data_from_arrays,
     graph_from_csr,
@@ -16,7 +16,7 @@ from fast_trainer.data._from_memory import (
     splits_from_pyg,
 )
 from fast_trainer.data._graph_data import GraphData
-from fast_trainer.data._sets import only
+from fast_trainer.data._sets import NodeSet, only
 from fast_trainer.data._splits import select
 
 
@@ -26,13 +26,15 @@ class Dataset:
     def __init__(self, _data: GraphData, _path: Path | None = None, /) -> None:
         self._data = _data
         self._path = _path
+        self._stored_fingerprint: str | None = None
+        """This is set only if the arrays map the files in `_path`."""
 
     @classmethod
     def open(cls, path: PathLike) -> "Dataset":
         """Maps a dataset folder. Arrays are read from disk only as they are used."""
         data, fingerprint = read_data(Path(path))
         dataset = cls(data, Path(path).resolve())
-        dataset._fingerprint = fingerprint
+        dataset._stored_fingerprint = fingerprint
         return dataset
 
     @classmethod
@@ -59,6 +61,7 @@ class Dataset:
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Writes a dataset folder, which appears whole or not at all."""
         with staged_dataset(Path(path), overwrite) as folder:
+            verify_source(self)
             write_data(self._data, folder)
         self._path = Path(path).resolve()
 
@@ -117,6 +120,18 @@ class Dataset:
         inputs = only(self._data.model_inputs)
         return widen(inputs.take(select(nodes, self.num_nodes, "nodes")), inputs.dtype)
 
+    def index_of(self, ids: Any, *, type: str | None = None) -> np.ndarray:
+        """The node numbers of the user's ids. Each call scans the stored ids, so look many up at once."""
+        from fast_trainer.data._ids import index_of
+
+        return index_of(self._node_set(type), ids)
+
+    def ids_of(self, nodes: Any, *, type: str | None = None) -> list[str] | list[int]:
+        """The user's ids of `nodes`, which are numbers or a mask. Without ids, these are the original numbers."""
+        from fast_trainer.data._ids import ids_of
+
+        return ids_of(self._node_set(type), nodes)
+
     def __repr__(self) -> str:
         return (
             f"Dataset(num_nodes={self.num_nodes}, num_edges={self.num_edges}, "
@@ -127,9 +142,15 @@ class Dataset:
         """A saved dataset goes to other processes as its path, not as a copy of its arrays."""
         return (Dataset, (self._data,)) if self._path is None else (Dataset.open, (self._path,))
 
-    @cached_property
+    @property
     def _fingerprint(self) -> str:
-        return compute_fingerprint(self._data)
+        return self._stored_fingerprint or compute_fingerprint(self._data)
+
+    def _node_set(self, name: str | None) -> NodeSet:
+        sets = self._data.node_sets
+        if name is not None and name not in sets:
+            raise InputError(f"The dataset has no node type {shown(name)}; it has {', '.join(map(shown, sets))}.")
+        return only(sets) if name is None else sets[name]
 
 
 # The other packages reach into a dataset through these, which keeps `Dataset`'s public surface small.
@@ -145,8 +166,14 @@ def path_of(dataset: Dataset) -> Path | None:
 
 
 def fingerprint_of(dataset: Dataset) -> str:
-    """A hash of everything in the dataset: the stored one, or else computed on first use."""
+    """A hash of the dataset's content. For arrays in memory each call computes it, since the user may change them."""
     return dataset._fingerprint
+
+
+def verify_source(dataset: Dataset) -> None:
+    """Checks the files of an opened dataset before it is copied, because the copy gets new checksums."""
+    if dataset._stored_fingerprint is not None and dataset._path is not None and dataset._path.exists():
+        verify_folder(dataset._path)
 
 
 def check_dataset(dataset: Dataset) -> None:

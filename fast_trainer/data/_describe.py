@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fast_trainer.data._arrays import row_chunks
-from fast_trainer.data._dataset import Dataset, check_dataset, data_of, fingerprint_of
+from fast_trainer.data._dataset import Dataset, data_of, fingerprint_of
 from fast_trainer.data._format import AbsentPart
 from fast_trainer.data._graph import Graph
 from fast_trainer.data._graph_data import GraphData
@@ -14,7 +14,7 @@ from fast_trainer.data._splits import STANDARD_SPLITS
 
 
 def describe(dataset: Dataset) -> dict[str, Any]:
-    check_dataset(dataset)
+    """Requires a dataset whose values have been checked."""
     data = data_of(dataset)
     splits = dict.fromkeys(STANDARD_SPLITS, 0) | {name: len(ids) for name, ids in data.examples.splits.items()}
     return {
@@ -81,13 +81,16 @@ def _class_counts(labels: Labels | None) -> dict[str, int]:
 
 def _edge_facts(graph: Graph) -> dict[str, int]:
     loops = repeats = 0
-    is_source = np.zeros(graph.num_nodes, bool)
+    is_source, unreached = np.zeros(graph.num_nodes, bool), graph.in_degrees() == 0
+    any_unreached = unreached.any()
     for _, sources, targets in graph.edge_chunks():
         loops += int(np.count_nonzero(sources == targets))
-        pairs = np.sort((targets - targets[:1]) * graph.num_nodes + sources)
-        repeats += int(np.count_nonzero(pairs[1:] == pairs[:-1]))
-        is_source[sources] = True
-    unreached = graph.in_degrees() == 0
+        same_target = targets[1:] == targets[:-1]
+        if (same_target & (sources[1:] < sources[:-1])).any():
+            sources = np.sort((targets - targets[0]) * graph.num_nodes + sources) % graph.num_nodes
+        repeats += int(np.count_nonzero(same_target & (sources[1:] == sources[:-1])))
+        if any_unreached:
+            is_source[sources] = True
     return {
         "num_loops": loops,
         "num_repeated_edges": repeats,

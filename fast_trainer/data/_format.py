@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -13,10 +14,11 @@ import xxhash
 
 from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError, first_line, shown
-from fast_trainer.core._files import check_replaceable, read_versioned_json, staged_folder, write_json
+from fast_trainer.core._files import check_replaceable, is_partial, read_versioned_json, staged_folder, write_json
 from fast_trainer.core._machine import usable_memory
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._arrays import map_npy, mapped_file, packed, prefer_huge_pages, row_chunks, write_npy
+from fast_trainer.data._checksums import check_files, checksum_of_written, manifest_checksum
 from fast_trainer.data._examples import Examples, NodeExamples, SubgraphExamples
 from fast_trainer.data._features import STORAGE, Features
 from fast_trainer.data._graph import Graph, index_dtype
@@ -28,6 +30,11 @@ from fast_trainer.data._sets import PLAIN_EDGES, PLAIN_NODES, EdgeSet, EdgeType,
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
 _KNOWN_REQUIREMENTS = {"subgraphs", "parts"}
+_EDGE_ORDER = "edge_order"
+_USUAL_FILES = re.compile(
+    r"(indptr|indices|edge_weight|edge_order|original_index|labels|(features|splits)/\d{5}"
+    r"|(ids|subgraph_ids|subgraph_members)/(offsets|values))\.npy"
+)
 
 
 class AbsentPart(InputError):
@@ -48,6 +55,19 @@ class _Stored:
     def chunks(self) -> Iterator[np.ndarray]:
         return (packed(chunk, _storage(self.dtype)) for _, chunk in row_chunks(self.values))
 
+    def entry(self, name: str) -> dict[str, Any]:
+        return {"path": f"{name}.npy", "dtype": self.dtype, "shape": list(self.values.shape)}
+
+    def write(self, target: Path, folder: Path) -> None:
+        """An array that maps a scratch file inside `folder` is moved, not copied."""
+        source = mapped_file(self.values)
+        movable = source is not None and source.is_relative_to(folder) and source.exists()
+        if source is not None and movable and self.values.dtype == _storage(self.dtype):
+            target.parent.mkdir(exist_ok=True)
+            source.rename(target)
+        else:
+            write_npy(target, self.chunks(), _storage(self.dtype), self.values.shape[1:])
+
 
 def _requirements(data: GraphData) -> dict[str, bool]:
     has_parts = any(nodes.parts is not None for nodes in data.node_sets.values())
@@ -66,20 +86,11 @@ class _Layout:
             "edge_sets": [self._edge_set(key, edges) for key, edges in data.edge_sets.items()],
             "examples": self._examples(data.examples),
         }
-        self.manifest["arrays"] = {
-            name: {"path": f"{name}.npy", "dtype": stored.dtype, "shape": list(stored.values.shape)}
-            for name, stored in self.arrays.items()
-        }
+        self.manifest["arrays"] = {name: stored.entry(name) for name, stored in self.arrays.items()}
 
-    def fingerprint(self, progress: bool) -> str:
-        digest = xxhash.xxh3_128(json.dumps(self.manifest, sort_keys=True).encode())
-        total = sum(stored.values.size * _storage(stored.dtype).itemsize for stored in self.arrays.values())
-        with progress_bar("fingerprinting", total, "B", disable=not progress) as bar:
-            for stored in self.arrays.values():
-                for chunk in stored.chunks():
-                    digest.update(chunk.reshape(-1).view(np.uint8).data)
-                    bar.update(chunk.nbytes)
-        return digest.hexdigest()
+    def start_fingerprint(self) -> xxhash.xxh3_128:
+        """The hash of the manifest, to which the arrays are added in order."""
+        return xxhash.xxh3_128(json.dumps(self.manifest, sort_keys=True).encode())
 
     def _add(self, name: str, values: np.ndarray | None, dtype: str | None = None) -> str | None:
         if values is None:
@@ -140,29 +151,73 @@ class _Layout:
 
 
 def compute_fingerprint(data: GraphData) -> str:
-    return _Layout(data).fingerprint(progress=False)
+    layout = _Layout(data)
+    digest = layout.start_fingerprint()
+    for stored in layout.arrays.values():
+        for chunk in stored.chunks():
+            digest.update(chunk.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def _is_dataset(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and (folder / "indptr.npy").is_file()
 
 
+def _foreign_entries(folder: Path) -> list[str]:
+    """What lies in a dataset's folder and is no part of it. If the manifest is damaged, the usual names count."""
+    entries = [path.relative_to(folder) for pattern in ("*", "*/*") for path in sorted(folder.glob(pattern))]
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8-sig"))
+        listed = [*manifest["arrays"].values(), manifest.get(_EDGE_ORDER)]
+        files = {Path(entry["path"]) for entry in listed if isinstance(entry, dict)}
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        files = {entry for entry in entries if _USUAL_FILES.fullmatch(entry.as_posix())}
+    files.add(Path(MANIFEST))
+    folders = {parent for file in files for parent in file.parents}
+    return [
+        str(entry)
+        for entry in entries
+        if entry.parent in folders and entry not in (folders if (folder / entry).is_dir() else files)
+        if not is_partial(entry)
+    ]
+
+
+def _check_target(path: Path, overwrite: bool) -> None:
+    check_replaceable(path, overwrite=overwrite, kind="dataset", is_ours=_is_dataset)
+    if _is_dataset(path) and (foreign := _foreign_entries(path)):
+        more = f" and {len(foreign) - 3} more" if len(foreign) > 3 else ""
+        raise InputError(
+            f"{path} also holds {', '.join(map(shown, foreign[:3]))}{more}, which replacing the dataset would delete; "
+            "move that elsewhere, or choose another --out."
+        )
+
+
 def staged_dataset(path: Path, overwrite: bool) -> contextlib.AbstractContextManager[Path]:
-    return staged_folder(path, partial(check_replaceable, overwrite=overwrite, kind="dataset", is_ours=_is_dataset))
+    return staged_folder(path, partial(_check_target, overwrite=overwrite))
 
 
 def write_data(data: GraphData, folder: Path) -> None:
-    """Fills a staged folder. An array that maps a scratch file inside it is moved, not copied."""
-    layout = _Layout(data)
-    for name, stored in layout.arrays.items():
-        target, source = folder / f"{name}.npy", mapped_file(stored.values)
-        movable = source is not None and source.is_relative_to(folder) and source.exists()
-        if source is not None and movable and stored.values.dtype == _storage(stored.dtype):
-            target.parent.mkdir(exist_ok=True)
-            source.rename(target)
-        else:
-            write_npy(target, stored.chunks(), _storage(stored.dtype), stored.values.shape[1:])
-    write_json(folder / MANIFEST, layout.manifest | {"fingerprint": layout.fingerprint(progress=True)})
+    """Fills a staged folder."""
+    layout, order = _Layout(data), data.graph.order
+    arrays, order_entry = dict(layout.arrays), order if isinstance(order, str) else None
+    manifest = layout.manifest | {_EDGE_ORDER: order_entry}
+    if isinstance(order, np.ndarray):
+        arrays[_EDGE_ORDER] = _Stored(order, order.dtype.name)
+        manifest[_EDGE_ORDER] = arrays[_EDGE_ORDER].entry(_EDGE_ORDER)
+    fingerprint, checksums = layout.start_fingerprint(), {}
+    total = sum(stored.values.size * _storage(stored.dtype).itemsize for stored in arrays.values())
+
+    def take_in(name: str, block: memoryview) -> None:
+        bar.update(len(block))
+        if name in layout.arrays:
+            fingerprint.update(block)
+
+    with progress_bar("fingerprinting", total, "B") as bar:
+        for name, stored in arrays.items():
+            stored.write(path := folder / f"{name}.npy", folder)
+            checksums[f"{name}.npy"] = checksum_of_written(path, stored.chunks(), partial(take_in, name))
+    manifest |= {"fingerprint": fingerprint.hexdigest(), "checksums": checksums}
+    write_json(folder / MANIFEST, manifest | {"manifest_checksum": manifest_checksum(manifest)})
 
 
 class _Reader:
@@ -174,7 +229,10 @@ class _Reader:
     def read(self) -> GraphData:
         (nodes,), (edges,), examples = (self._manifest[key] for key in ("node_sets", "edge_sets", "examples"))
         weights = edges["weights"] and self._vector(edges["weights"], "float32")
-        graph = Graph(self._vector(edges["indptr"], "int64"), self._vector(edges["indices"], "int32", "int64"), weights)
+        indptr, indices = self._vector(edges["indptr"], "int64"), self._vector(edges["indices"], "int32", "int64")
+        order = self._manifest.get(_EDGE_ORDER)
+        order = order if order in (None, "stored") else self._mapped(order, ("int32", "int64"), (1,))
+        graph = Graph(indptr, indices, weights, order)
         book, original_index = RangePartitionBook(tuple(nodes["parts"])), nodes.get("original_index")
         if (nodes["count"], book.total, edges["count"]) != (graph.num_nodes, graph.num_nodes, graph.num_edges):
             raise InputError(f"Its arrays hold {graph.num_nodes} nodes and {graph.num_edges} edges, unlike {MANIFEST}.")
@@ -197,7 +255,9 @@ class _Reader:
         return SubgraphExamples(labels=labels, splits=splits, members=members, own_ids=ids)
 
     def _array(self, name: str, dtypes: tuple[str, ...], dimensions: tuple[int, ...]) -> np.ndarray:
-        entry = self._manifest["arrays"][name]
+        return self._mapped(self._manifest["arrays"][name], dtypes, dimensions)
+
+    def _mapped(self, entry: dict[str, Any], dtypes: tuple[str, ...], dimensions: tuple[int, ...]) -> np.ndarray:
         relative = Path(entry["path"])
         if relative.is_absolute() or ".." in relative.parts:
             raise InputError(f"The path {shown(entry['path'])} leads out of the folder.")
@@ -269,8 +329,7 @@ def blaming(folder: Path | None) -> Iterator[None]:
         raise InputError(f"The dataset {folder} is damaged. {error} Import or copy it again.") from error
 
 
-def read_data(folder: Path) -> tuple[GraphData, str]:
-    """Maps a dataset, in time that does not depend on its size. Also returns its fingerprint."""
+def _read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         problem = f"has no {MANIFEST}" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}; make a dataset with `fast-trainer import SOURCE --out DATASET`.")
@@ -279,6 +338,12 @@ def read_data(folder: Path) -> tuple[GraphData, str]:
     unknown = [str(r) for r in (requires if isinstance(requires, list) else [requires])]
     if unknown := [name for name in unknown if name not in _KNOWN_REQUIREMENTS]:
         raise InputError(f"{folder} requires {shown(unknown)}, which this version lacks; upgrade fast-trainer.")
+    return manifest
+
+
+def read_data(folder: Path) -> tuple[GraphData, str]:
+    """Maps a dataset, in time that does not depend on its size. Also returns its fingerprint."""
+    manifest = _read_manifest(folder)
     reader = _Reader(folder.absolute(), manifest)
     with blaming(folder):
         try:
@@ -289,3 +354,28 @@ def read_data(folder: Path) -> tuple[GraphData, str]:
             raise InputError(f"{MANIFEST} has a missing or wrong entry ({first_line(error)}).") from error
         data.check_shapes()
     return data, fingerprint
+
+
+def verify_folder(folder: Path) -> bool:
+    """Reads every file that is on this machine, and raises if one has changed since it was written.
+
+    A dataset without checksums is compared with its fingerprint. That takes all parts, so this returns False
+    if some are absent.
+    """
+    manifest = _read_manifest(folder)
+    if "checksums" in manifest:
+        with blaming(folder):
+            if manifest.get("manifest_checksum") != manifest_checksum(manifest):
+                raise InputError(f"The checksum shows a change in {MANIFEST}.")
+            check_files(folder, manifest["checksums"])
+        return True
+    data, fingerprint = read_data(folder)
+    try:
+        found = compute_fingerprint(data)
+    except AbsentPart:
+        return False
+    with blaming(folder):
+        if found != fingerprint:
+            data.check()
+            raise InputError("It does not match its fingerprint, and has no checksums to tell which file changed.")
+    return True

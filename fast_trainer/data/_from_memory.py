@@ -20,7 +20,8 @@ _PYG_MASKS = ("train_mask", "val_mask", "valid_mask", "test_mask")
 def graph_from_csr(indptr: Any, indices: Any, edge_weight: Any) -> Graph:
     sources = whole_numbers(indices, "indices")
     sources = packed(sources, np.int32 if sources.dtype == np.int32 else np.int64)
-    graph = Graph(packed(whole_numbers(indptr, "indptr"), np.int64), sources, _weights(edge_weight, len(sources)))
+    offsets = packed(whole_numbers(indptr, "indptr"), np.int64)
+    graph = Graph(offsets, sources, _weights(edge_weight, len(sources)), order="stored")
     graph.check()
     return graph
 

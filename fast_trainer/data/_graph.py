@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class Graph:
     indptr: np.ndarray
     indices: np.ndarray
     weights: np.ndarray | None = None
+    order: np.ndarray | Literal["stored"] | None = None
+    """Each edge's position in the user's input. It is "stored" if the edges are still in that order."""
 
     @classmethod
     def from_edges(
@@ -32,7 +35,8 @@ class Graph:
         order = np.argsort(targets, kind="stable")
         indptr = offsets_of(np.bincount(targets.astype(np.int64, copy=False), minlength=num_nodes))
         indices = sources.astype(index_dtype(num_nodes), copy=False)[order]
-        return cls(indptr, indices, None if weights is None else weights[order])
+        positions = order.astype(index_dtype(len(order)), copy=False)
+        return cls(indptr, indices, None if weights is None else weights[order], positions)
 
     @property
     def num_nodes(self) -> int:
@@ -44,6 +48,12 @@ class Graph:
 
     def native(self) -> _native.Graph:
         return _native.Graph(self.indptr, self.indices, self.weights)
+
+    def original_ids(self, edges: np.ndarray | slice) -> np.ndarray | None:
+        """The positions in the user's input of some stored edges, as int64. None if they were not recorded."""
+        if isinstance(self.order, str):
+            return np.arange(*edges.indices(self.num_edges)) if isinstance(edges, slice) else edges.copy()
+        return None if self.order is None else self.order[edges].astype(np.int64)
 
     def in_degrees(self, nodes: np.ndarray | None = None) -> np.ndarray:
         return np.diff(self.indptr) if nodes is None else self.indptr[nodes + 1] - self.indptr[nodes]
@@ -102,6 +112,8 @@ class Graph:
             raise InputError(f"indptr must start at 0 and end at the length of indices, {self.num_edges}.")
         if self.weights is not None and self.weights.shape != (self.num_edges,):
             raise InputError(f"There are {self.num_edges} edges, but weights of shape {self.weights.shape}.")
+        if isinstance(self.order, np.ndarray) and len(self.order) != self.num_edges:
+            raise InputError(f"There are {self.num_edges} edges, but edge_order has {len(self.order)}.")
 
     def check_indptr(self) -> None:
         self.check_ends()

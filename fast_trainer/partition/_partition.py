@@ -11,7 +11,7 @@ from fast_trainer.cache._ranking import highest_first
 from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._progress import progress_bar
-from fast_trainer.data._dataset import Dataset, check_dataset, data_of
+from fast_trainer.data._dataset import Dataset, check_dataset, data_of, verify_source
 from fast_trainer.data._format import staged_dataset, write_data
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.partition._assignment_file import checked_parts, read_assignment
@@ -33,6 +33,7 @@ def partition(dataset: Dataset, num_parts: int, out: Path, config: PartitionConf
             f"{min(dataset.num_nodes, _MOST_PARTS)}."
         )
     with staged_dataset(out, overwrite) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
+        verify_source(dataset)
         check_dataset(dataset)
         data.open_parts(0, 1)
         parts = _assigned(data, num_parts, config, Path(scratch))

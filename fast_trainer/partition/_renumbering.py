@@ -55,10 +55,18 @@ def _lists(lists: Ragged, order: np.ndarray, path: Path, translation: np.ndarray
 def _graph(graph: Graph, order: np.ndarray, new_of: np.ndarray, scratch: Path) -> Graph:
     translation = new_of.astype(index_dtype(graph.num_nodes))
     edges = _lists(Ragged(graph.indptr, graph.indices), order, scratch / "new-indices.npy", translation)
-    if graph.weights is None:
-        return Graph(edges.offsets, edges.values)
-    weights = _lists(Ragged(graph.indptr, graph.weights), order, scratch / "new-weights.npy")
-    return Graph(edges.offsets, edges.values, weights.values)
+
+    def moved(values: np.ndarray | None, name: str) -> np.ndarray | None:
+        return None if values is None else _lists(Ragged(graph.indptr, values), order, scratch / name).values
+
+    positions = graph.order
+    if isinstance(positions, str):
+        starts, total = range(0, graph.num_edges, _VALUES_PER_CHUNK), graph.num_edges
+        chunks = (np.arange(start, min(total, start + _VALUES_PER_CHUNK)) for start in starts)
+        positions = write_npy(scratch / "old-order.npy", chunks, index_dtype(total))
+    return Graph(
+        edges.offsets, edges.values, moved(graph.weights, "new-weights.npy"), moved(positions, "new-order.npy")
+    )
 
 
 def _features(features: Features, new_of: np.ndarray, book: RangePartitionBook, scratch: Path) -> Features:

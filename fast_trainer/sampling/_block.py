@@ -12,13 +12,20 @@ from fast_trainer.core._errors import InputError
 from fast_trainer.data._graph import NEGATIVE_GCN_WEIGHTS, Graph
 from fast_trainer.sampling._step import Hop
 
-Extra = Literal["src_id", "src_degree", "dst_degree", "e_id", "edge_weight", "gcn_norm", "gcn_loop_weight"]
+Extra = Literal[
+    "src_id", "src_degree", "dst_degree", "e_id", "original_e_id", "edge_weight", "gcn_norm", "gcn_loop_weight"
+]
 
 
 class Extras(Protocol):
     """Gives what a block does not carry, by name. A pickled block has a dict in its place."""
 
     def __getitem__(self, name: Extra, /) -> Tensor | None: ...
+
+
+def lacks_extra(graph: Graph, name: Extra) -> bool:
+    """Whether the graph has no values for an extra, which is then None."""
+    return (name == "edge_weight" and graph.weights is None) or (name == "original_e_id" and graph.order is None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +41,8 @@ class HostExtras:
         graph, sources = self.graph, self.sources
         if name == "edge_weight":
             return None if graph.weights is None else torch.from_numpy(graph.weights[self._edge_ids])
+        if name == "original_e_id":
+            return None if graph.order is None else torch.from_numpy(graph.original_ids(self._edge_ids))
         if name in ("gcn_norm", "gcn_loop_weight"):
             return torch.from_numpy(graph.gcn_terms[name == "gcn_loop_weight"][sources])
         if name in ("src_degree", "dst_degree"):
@@ -113,6 +122,12 @@ class Block:
     def e_id(self) -> Tensor:
         """Each edge's position in `dataset.indices`."""
         return extra_of(self, "e_id")
+
+    @cached_property
+    def original_e_id(self) -> Tensor | None:
+        """Each edge's position in the user's table or `edge_index`. None if the dataset does not record it."""
+        positions = self._extras["original_e_id"]
+        return None if positions is None else positions.to(self._indptr.device)
 
     @cached_property
     def edge_weight(self) -> Tensor | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fast_trainer.core._kernels import launch
 from fast_trainer.data._graph import Graph
-from fast_trainer.sampling._block import Extra, Extras
+from fast_trainer.sampling._block import Extra, Extras, lacks_extra
 from fast_trainer.sampling._gpu import readable_on
 from fast_trainer.sampling._step import Hop
 
@@ -18,6 +18,7 @@ _ARRAYS: dict[str, Callable[[Graph], np.ndarray | None]] = {
     "indptr": lambda graph: graph.indptr,
     "indices": lambda graph: graph.indices,
     "weights": lambda graph: graph.weights,
+    "order": lambda graph: graph.order if isinstance(graph.order, np.ndarray) else None,
     "degree": lambda graph: graph.in_degrees(),
     "gcn_norm": lambda graph: graph.gcn_terms[0],
     "gcn_loop_weight": lambda graph: graph.gcn_terms[1],
@@ -79,11 +80,14 @@ class RedrawnEdges:
     num_edges: int
 
     def __getitem__(self, name: Extra) -> Tensor | None:
-        if name == "edge_weight" and self.graph.graph.weights is None:
+        if lacks_extra(self.graph.graph, name):
             return None
         num_dst, num_edges = len(self.destinations), self.num_edges
         ids, priorities = self.indptr.new_empty(num_edges), self.indptr.new_empty(num_edges * self.draw.labor)
         count = num_dst if self.draw.fanout >= 0 else num_edges
         drawn = (self.graph.topology, self.draw, None, (self.destinations, None, num_dst), self.indptr, num_edges, None)
         launch("DrawSources", ids.device, count, drawn, ids, priorities, (None, None), False, True, (None, None), None)
+        if name == "original_e_id":
+            positions = self.graph.looked_up("order", ids)
+            return ids if positions is None else positions.long()
         return ids if name == "e_id" else self.graph.looked_up("weights", ids)
