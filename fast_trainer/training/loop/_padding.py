@@ -14,7 +14,7 @@ from fast_trainer.core._batch import Batch
 from fast_trainer.core._capture import NotCapturable
 from fast_trainer.core._kernels import launch
 from fast_trainer.data._labels import NO_CLASS
-from fast_trainer.sampling._block import Block, Extra
+from fast_trainer.sampling._block import Block, Extra, lacks_extra
 from fast_trainer.sampling._device_graph import DeviceExtras, DeviceGraph
 from fast_trainer.sampling._room import Room
 
@@ -78,7 +78,7 @@ class PaddedBatch:
         return self._input(("count", length), lambda batch: sum(sizes_of(batch), ())[rooms.index(length)], 2)[0]
 
     def edge_extra(self, hop: int, name: Extra) -> Tensor | None:
-        if name == "edge_weight" and self._graph.graph.weights is None:
+        if lacks_extra(self._graph.graph, name):
             return None
         if self._loaded.blocks[~hop].aggregate is not None:
             raise NotCapturable(f"it reads {name} of a fused block")
