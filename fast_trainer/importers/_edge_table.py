@@ -5,6 +5,7 @@ import numpy as np
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import NpyWriter, release_pages, row_chunks
+from fast_trainer.data._edge_sorter import KeptRows
 from fast_trainer.data._graph import Graph
 from fast_trainer.importers._ids import IdIndex, UnknownIds, id_cells
 from fast_trainer.importers._job import ImportJob
@@ -64,6 +65,7 @@ class EdgeTable:
         self._weight = table.columns(config.weight_column, "--weight-column")[:1]
         self._ends = _end_columns(table, config.source_column, config.target_column, self._weight)
         self._pairs = NpyWriter(job.scratch / "edge-pairs.npy", np.uint32, (2,))
+        self._rows = KeptRows(job.scratch)
         self._weights = NpyWriter(job.scratch / "edge-pair-weights.npy", np.float32) if self._weight else None
 
     def read(self) -> None:
@@ -83,7 +85,8 @@ class EdgeTable:
         sorter = self._job.edge_sorter(weighted=weights is not None)
         for start, pairs in row_chunks(self._pairs.finish()):
             sources, targets = (pairs if renumbered is None else renumbered[pairs]).T
-            sorter.add(sources, targets, None if weights is None else weights[start : start + len(pairs)].copy())
+            rows = self._rows.positions(start, len(pairs))
+            sorter.add(sources, targets, None if weights is None else weights[start : start + len(pairs)].copy(), rows)
             if weights is not None:
                 release_pages(weights)
         return self._job.finish_graph(sorter, len(self._index))
@@ -93,6 +96,7 @@ class EdgeTable:
         ends = [id_cells(table, position, chunk.columns[i], chunk.lines) for i, position in enumerate(self._ends)]
         numbers, kept = unknown.resolve(ends, table.places(chunk))
         self._pairs.append(np.column_stack(numbers)[kept])
+        self._rows.append(kept)
         if self._weights is not None:
             with np.errstate(over="ignore"):
                 weights = numbers_only(table, self._weight[0], chunk.columns[2], chunk.lines).astype(np.float32)

@@ -84,7 +84,8 @@ class ImportJob:
         """Returns a sorted copy of a graph that came as CSR, with `--undirected` applied."""
         sorter = self.edge_sorter(weighted=graph.weights is not None)
         for edges, sources, targets in graph.edge_chunks():
-            sorter.add(sources, targets, None if graph.weights is None else graph.weights[edges])
+            weights = None if graph.weights is None else graph.weights[edges]
+            sorter.add(sources, targets, weights, graph.original_ids(edges))
         return self.finish_graph(sorter, graph.num_nodes)
 
 
