@@ -3,17 +3,18 @@
 Nothing here or in a command's `add_arguments` may import torch or numpy, because `--help` must be instant.
 """
 
+import contextlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import fast_trainer
 from fast_trainer.cli import _cnn, _import, _info, _partition, _predict, _report, _simulate, _train
 from fast_trainer.cli._flags import Parser
-from fast_trainer.core._errors import InputError, TrainingError
+from fast_trainer.core._errors import InputError, TrainingError, is_out_of_memory
 
 _COMMANDS = {
     "import": _import,
@@ -46,11 +47,19 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
+@contextlib.contextmanager
+def _safe_path_for_ranks() -> Iterator[None]:
+    """A new rank starts as `python -c`, which would import from the working directory."""
+    with contextlib.ExitStack() as undo:
+        if "PYTHONSAFEPATH" not in os.environ:
+            os.environ["PYTHONSAFEPATH"] = "1"
+            undo.callback(os.environ.pop, "PYTHONSAFEPATH", None)
+        yield
+
+
+@_safe_path_for_ranks()
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    # This lets `module:Class` find the working directory's modules, as it does under `python -m`.
-    if "" not in sys.path:
-        sys.path.append("")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # SIGTERM raises an exception, so that unwinding removes unfinished output.
@@ -68,9 +77,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"error: {place}{error.strerror or error}.", _BAD_INPUT)
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         return _fail(
-            "error: out of memory; in training, set --memory-budget, or lower --batch-size, --fanouts or --prefetch.",
+            "error: out of memory; in training, set --memory-budget, "
+            "or lower --batch-size, --fanouts, --hidden or --prefetch.",
             _FAILED,
         )
     except KeyboardInterrupt:

@@ -12,7 +12,7 @@ from typing import Any
 from fast_trainer.cli._flags import add_flags, given_flags, read_config_file
 from fast_trainer.cli._printing import print_rows
 from fast_trainer.cli._ranks import as_rank
-from fast_trainer.distributed._environment import restarted_job_began
+from fast_trainer.distributed._environment import job_members
 from fast_trainer.training.run_folder._folder import Config, RunFolder
 
 
@@ -30,8 +30,8 @@ def run_training(arguments: argparse.Namespace, kind: type[Config], fit: Callabl
     given = {} if arguments.config is None else read_config_file(arguments.config, kind)
     given |= given_flags(arguments, kind)
     with as_rank(kind(**given).timeout) as rank:
-        began = restarted_job_began(rank.gather)
-        config = kind(**rank.lead(lambda: _earlier_options(arguments, kind, began)) | given)
+        members = job_members(rank.gather)
+        config = kind(**rank.lead(lambda: _earlier_options(arguments, kind, given, members)) | given)
         # A user's model may print.
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
             summary = fit(config)
@@ -39,11 +39,14 @@ def run_training(arguments: argparse.Namespace, kind: type[Config], fit: Callabl
         _print_summary(summary, arguments)
 
 
-def _earlier_options(arguments: argparse.Namespace, kind: type[Config], began: float | None) -> dict[str, Any]:
+def _earlier_options(
+    arguments: argparse.Namespace, kind: type[Config], given: dict[str, Any], members: dict[str, list[str]]
+) -> dict[str, Any]:
     folder = RunFolder(arguments.out)
-    resume = arguments.resume or folder.was_started_since(began)
+    resume = arguments.resume or folder.is_restarted_by(members)
     folder.check_usable(resume, arguments.overwrite)
     options = dataclasses.asdict(folder.read_config(kind)) if resume and folder.config.is_file() else {}
+    folder.announce_code({name: value for name, value in options.items() if name not in given})
     # A CNN's number of ranks comes from its plan, which may have changed since the run began.
     return options | ({"nproc": None} if kind.nproc is None else {})
 

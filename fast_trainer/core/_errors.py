@@ -6,6 +6,13 @@ class TrainingError(RuntimeError):
     """Training cannot go on, for example because the loss is no longer finite."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports a failed allocation as a RuntimeError, which on a CPU has no class of its own."""
+    return isinstance(error, MemoryError) or any(
+        sign in str(error) for sign in ("can't allocate memory", "out of memory")
+    )
+
+
 def shown(value: object, limit: int = 60) -> str:
     """Formats a user's value for a message: quoted, escaped and shortened."""
     text = repr(value)

@@ -5,9 +5,11 @@ import ctypes
 import fcntl
 import json
 import os
+import platform
+import re
 import secrets
 import shutil
-import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,27 +19,64 @@ from fast_trainer.core._errors import InputError, first_line
 PathLike = str | os.PathLike[str]
 
 _PARTIAL = ".partial-"
+_PARTIAL_NAME = re.compile(rf"\..+{re.escape(_PARTIAL)}([0-9a-f]{{8}})?[0-9a-z_]{{8}}", re.DOTALL)
+# Some shared file systems show a lock only on the machine that holds it, so a partial's name says which that is.
+_OF_THIS_MACHINE = f"{_PARTIAL}{zlib.crc32(os.fsencode(platform.node())):08x}"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def scratch_folder(beside: Path) -> tempfile.TemporaryDirectory[str]:
-    """Makes a temporary folder on the same disk as `beside`, since the system's own may be small or in memory."""
+@contextlib.contextmanager
+def scratch_folder(beside: Path) -> Iterator[Path]:
+    """Yields a temporary folder on the same disk as `beside`, since the system's own may be small or in memory."""
     # The results' folder may exist only on rank 0's machine, so use the nearest parent that exists.
     nearest = next(folder for folder in (beside, *beside.absolute().parents) if folder.is_dir())
-    return tempfile.TemporaryDirectory(prefix=f".scratch{_PARTIAL}", dir=nearest)
+    # An older release's scratch names no machine.
+    remove_abandoned(nearest, lambda partial: partial.name[:-8] == f".scratch{_PARTIAL}")
+    with _partial_of(nearest / "scratch", lambda path: path.mkdir(0o700)) as scratch:
+        yield scratch
 
 
 def is_partial(path: Path) -> bool:
-    """Whether `path` is an unfinished write, which only a killed process leaves behind."""
-    return path.name.startswith(".") and _PARTIAL in path.name
+    """Whether `path` is an unfinished write: one in progress, or one that a killed process left behind."""
+    return _PARTIAL_NAME.fullmatch(path.name) is not None
 
 
-def _partial_prefix(path: Path) -> str:
-    return f".{path.name[:100]}{_PARTIAL}"
+def remove_abandoned(folder: Path, is_own: Callable[[Path], bool] = lambda _: False) -> None:
+    """Removes the unfinished writes in `folder` that no running process has locked.
+
+    These are the ones made on this machine, and from any machine those that `is_own` picks.
+    """
+    with contextlib.suppress(OSError):
+        for path in filter(is_partial, list(folder.iterdir())):
+            with contextlib.suppress(InputError, OSError), locked(path) as has_lock:
+                if is_own(path) or (has_lock and _OF_THIS_MACHINE in path.name):
+                    remove(path)
 
 
-def _partial_name(path: Path) -> Path:
-    return path.with_name(_partial_prefix(path) + secrets.token_hex(4))
+@contextlib.contextmanager
+def _partial_of(path: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+    """Yields a new hidden file or folder beside `path`. It is locked while in use, and removed afterwards."""
+    with contextlib.ExitStack() as held:
+        while True:
+            partial = path.with_name(f".{path.name[:100]}{_OF_THIS_MACHINE}{secrets.token_hex(4)}")
+            create(partial)
+            held.callback(_discard, partial)
+            # Until it is locked, another process may take it for abandoned.
+            with contextlib.suppress(InputError, FileNotFoundError):
+                held.enter_context(locked(partial))
+                if partial.exists():
+                    break
+        yield partial
+
+
+def _discard(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        remove(path)
+
+
+def remove_abandoned_copies(path: Path) -> None:
+    """Removes what killed commands left beside `path`, including unfinished copies of it from other machines."""
+    remove_abandoned(path.parent, lambda partial: partial.name.startswith(f".{path.name[:100]}{_PARTIAL}"))
 
 
 def _flush(path: Path) -> None:
@@ -65,14 +104,10 @@ def _parents_of(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Yields a temporary name to write to, which becomes `path` if the body succeeds."""
-    partial = _partial_name(path)
-    with _parents_of(path):
-        try:
-            yield partial
-            _flush(partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with _parents_of(path), _partial_of(path, Path.touch) as partial:
+        yield partial
+        _flush(partial)
+        partial.replace(path)
 
 
 def write_text(path: Path, content: str) -> None:
@@ -139,17 +174,20 @@ def check_room(needed: int, folder: Path, what: object) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Locks `folder` against other processes. The system releases the lock even if the process is killed."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def locked(folder: Path) -> Iterator[bool]:
+    """Locks `folder` against other processes. The system releases the lock even if the process is killed.
+
+    It yields False on a file system that has no locks, such as some network ones.
+    """
+    descriptor, has_lock = os.open(folder, os.O_RDONLY | os.O_NONBLOCK), True
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"Another process is writing to {folder}; wait, or choose another --out.") from None
         except OSError:
-            pass  # Some network file systems have no locks.
-        yield
+            has_lock = False
+        yield has_lock
     finally:
         os.close(descriptor)
 
@@ -159,14 +197,6 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
-
-
-def _remove_abandoned(path: Path) -> None:
-    """Removes unfinished copies of `path` that no running process has locked."""
-    for sibling in path.parent.iterdir():
-        if sibling.name.startswith(_partial_prefix(path)):
-            with contextlib.suppress(InputError, OSError), locked(sibling):
-                remove(sibling)
 
 
 def _swap(first: Path, second: Path) -> None:
@@ -190,20 +220,15 @@ def staged_folder(path: Path, check_target: Callable[[Path], None]) -> Iterator[
     """Yields an empty folder, which replaces `path` in one step if the body succeeds."""
     check_target(path)
     path = path.resolve()
-    partial = _partial_name(path)
     with _parents_of(path):
-        _remove_abandoned(path)
-        partial.mkdir()
-        try:
-            with locked(partial):
-                yield partial
-                for written in [*partial.rglob("*"), partial]:
-                    _flush(written)
-                check_target(path)
-                if path.exists():
-                    _swap(partial, path)
-                else:
-                    partial.rename(path)
-                _flush(path.parent)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        remove_abandoned_copies(path)
+        with _partial_of(path, Path.mkdir) as partial:
+            yield partial
+            for written in [*partial.rglob("*"), partial]:
+                _flush(written)
+            check_target(path)
+            if path.exists():
+                _swap(partial, path)
+            else:
+                partial.rename(path)
+            _flush(path.parent)

@@ -2,7 +2,9 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
@@ -11,6 +13,35 @@ from fast_trainer.core._errors import InputError, first_line, shown
 
 T = TypeVar("T", bound=Callable[..., Any])
 PLUGIN_PREFIX = "_fast_trainer_plugin_"
+
+
+class _UserModules:
+    """This import finder looks in the folders of the user's plug-ins, but only for those plug-ins.
+
+    With the folders on `sys.path`, any library's optional import would run a file there that has its name.
+    """
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        """The top-level modules that the user named, or that those imported from their folders."""
+        self._folders: list[str] = []
+
+    def allow(self, name: str, folder: Path) -> None:
+        self.names.add(name)
+        self._folders = list(dict.fromkeys([str(folder), *self._folders]))
+        if self not in sys.meta_path:
+            sys.meta_path.append(self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        callers = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None))
+        if path is not None or (name not in self.names and self.names.isdisjoint(callers)):
+            return None
+        if spec := PathFinder.find_spec(name, self._folders):
+            self.names.add(name)
+        return spec
+
+
+_USER_MODULES = _UserModules()
 
 
 class Registry(Generic[T]):
@@ -54,10 +85,18 @@ class Registry(Generic[T]):
         if home.endswith(".py") and not Path(home).is_file():
             raise InputError(f"The {self._kind} file {home} does not exist.")
         try:
-            return run_file(Path(home).resolve()) if home.endswith(".py") else importlib.import_module(home)
+            return run_file(Path(home).resolve()) if home.endswith(".py") else _import(home)
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise InputError(f"The {self._kind}'s module {home} failed to load: {cause}.") from error
+
+
+def _import(module: str) -> ModuleType:
+    """Imports an installed module, or else one in the working directory."""
+    package = module.partition(".")[0]
+    if package not in sys.modules and importlib.util.find_spec(package) is None:
+        _USER_MODULES.allow(package, Path.cwd())
+    return importlib.import_module(module)
 
 
 def absolute_name(name: str, seen_from: Path = Path()) -> str:
@@ -69,7 +108,9 @@ def absolute_name(name: str, seen_from: Path = Path()) -> str:
 def plugin_files(pickled: bytes) -> list[Path]:
     """Returns the plug-in files that another process must run before it can unpickle `pickled`."""
     loaded = [(name, module) for name, module in list(sys.modules.items()) if name.startswith(PLUGIN_PREFIX)]
-    return [Path(str(module.__file__)) for name, module in loaded if name.encode() in pickled]
+    # A class may also come from a file that a plug-in imported from its folder.
+    needs_all = any(name.encode() in pickled for name in _USER_MODULES.names if not name.startswith(PLUGIN_PREFIX))
+    return [Path(str(module.__file__)) for name, module in loaded if needs_all or name.encode() in pickled]
 
 
 def run_file(path: Path) -> ModuleType:
@@ -81,8 +122,7 @@ def run_file(path: Path) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     # As for a script, the files beside it can be imported.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    _USER_MODULES.allow(module_name, path.parent)
     try:
         spec.loader.exec_module(module)
     except BaseException:

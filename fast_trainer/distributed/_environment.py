@@ -1,8 +1,8 @@
 """Reads the environment variables that a launcher such as torchrun sets. This module imports no torch."""
 
 import contextlib
-import math
 import os
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +15,7 @@ TIMEOUT_HELP = "how long ranks wait for each other before the job ends"
 timeout_seconds = number("from 1 to 1,000,000 seconds", lambda value: 1 <= value <= 1e6)
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_SET_BY_TORCHRUN = "TORCHELASTIC_RESTART_COUNT"
 
 
 def _number(name: str, default: int = 0) -> int:
@@ -42,23 +43,37 @@ def local_rank(rank: int) -> int:
     return _number("LOCAL_RANK", rank)
 
 
-def restarted_job_began(gather: Callable[[Any], list[Any]]) -> float | None:
-    """Returns the time at which torchrun started if it has restarted this job, and otherwise None.
+def job_members(gather: Callable[[Any], list[Any]]) -> dict[str, list[str]]:
+    """Names each torchrun process of this job, with the workers that it has started. It is empty without torchrun."""
+    members: dict[str, list[str]] = {}
+    for launcher, worker in filter(None, gather(_launcher_and_worker())):
+        members.setdefault(launcher, []).append(worker)
+    return members
 
-    Only the machine that failed counts a restart, so the ranks compare their counts.
+
+def is_restart(earlier: dict[str, list[str]], now: dict[str, list[str]]) -> bool:
+    """Whether one of the earlier launchers has started new workers, after a failure or a change of members.
+
+    torchrun's restart count misses the latter, and its run id may be used again for another job.
     """
-    under_torchrun = "TORCHELASTIC_RESTART_COUNT" in os.environ
-    counts, times = zip(
-        *gather((_number("TORCHELASTIC_RESTART_COUNT"), _launcher_began() if under_torchrun else math.inf)), strict=True
-    )
-    return min(times) if any(counts) else None
+    return any(launcher in earlier and set(workers).isdisjoint(earlier[launcher]) for launcher, workers in now.items())
 
 
-def _launcher_began() -> float:
+def _launcher_and_worker() -> tuple[str, str] | None:
+    """The launcher is the nearest ancestor without torchrun's variables. Its worker may be a script around us."""
+    if _SET_BY_TORCHRUN not in os.environ:
+        return None
     import psutil
 
-    with contextlib.suppress(psutil.Error):
-        for process in psutil.Process().parents():
-            if "TORCHELASTIC_RESTART_COUNT" not in process.environ():
-                return process.create_time()
-    return 0.0
+    def name(process: psutil.Process) -> str:
+        # The time since booting does not move when the clock is set.
+        return f"{process.pid}@{process.create_time() - psutil.boot_time():.2f}"
+
+    worker = psutil.Process()
+    for parent in worker.parents():
+        with contextlib.suppress(psutil.Error):
+            if _SET_BY_TORCHRUN in parent.environ():
+                worker = parent
+                continue
+        return f"{os.environ.get('TORCHELASTIC_RUN_ID', '')}/{platform.node()}/{name(parent)}", name(worker)
+    return None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._files import PathLike
-from fast_trainer.core._tensor_files import load_tensors, load_weights
+from fast_trainer.core._tensor_files import load_tensors, load_weights, uncompiled_name
 from fast_trainer.models._streams import Stream
 
 Declaration = Mapping[str, Stream] | Sequence[str] | str
@@ -90,7 +90,8 @@ def _earlier_weights(run: Path, name: str | None) -> dict[str, Tensor]:
     path = run / "model.safetensors"
     if not path.is_file():
         raise InputError(f"{run} has no {path.name} to load a component from.")
-    weights = {key: tensor for key, tensor in load_tensors(path)[0].items() if not key.startswith("_")}
+    stored = {uncompiled_name(key): tensor for key, tensor in load_tensors(path)[0].items()}
+    weights = {key: tensor for key, tensor in stored.items() if not key.startswith("_")}
     names = sorted({key.split(".")[1] for key in weights if key.startswith("components.")})
     if not names:
         return weights

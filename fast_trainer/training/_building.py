@@ -2,12 +2,13 @@ from typing import Any
 
 from torch import nn
 
-from fast_trainer.data._dataset import Dataset
+from fast_trainer.data._dataset import Dataset, data_of
 from fast_trainer.models._pipeline_builder import PipelineBuilder
 from fast_trainer.models._pipeline_spec import PIPELINE
 from fast_trainer.models._registry import build_model
 from fast_trainer.training._config import TrainConfig, training_of
 from fast_trainer.training.objective._learner import Learner
+from fast_trainer.training.objective._probe import Probe
 from fast_trainer.training.objective._readout import READOUTS
 from fast_trainer.training.objective._tasks import TASK_TYPES
 from fast_trainer.training.run_folder._folder import RunRecord
@@ -41,4 +42,6 @@ def build_learner(
         else:
             model = build_model(config.model, record.in_channels, hidden, **sizes)
     readout = readout_type(config.pooling, config.hidden, num_outputs)
-    return Learner(model, TASK_TYPES[record.task](num_outputs), readout)
+    learner = Learner(model, TASK_TYPES[record.task](num_outputs), readout)
+    learner.probe = Probe(data_of(dataset), model, record.in_channels, len(training_of(config).fanouts))
+    return learner

@@ -20,6 +20,7 @@ from fast_trainer.sampling._schedule import in_turns
 from fast_trainer.sampling._workload import Workload
 from fast_trainer.training._building import build_learner
 from fast_trainer.training._config import TrainConfig, final_test_of, resolved, training_of, validation_of
+from fast_trainer.training._graph_traits import traits_of
 from fast_trainer.training._ranks import check_alike, check_launch
 from fast_trainer.training._stepping import obstacle_to_graphs, step_runner
 from fast_trainer.training.inference._evaluation import Scored, evaluate
@@ -45,6 +46,7 @@ class GraphProblem:
         self.metric = config.select_by or TASK_TYPES[self._labels.task].metric_names[0]
         self._placed: LoadingOptions | None = None
         self._check_options()
+        self._traits = traits_of(data)
 
     def record(self) -> RunRecord:
         dataset, data = self._dataset, data_of(self._dataset)
@@ -58,6 +60,7 @@ class GraphProblem:
             subgraphs=data.examples.kind == "subgraphs",
             task=self._labels.task,
             class_names=list(self._labels.names),
+            graph=self._traits,
             versions=versions(),
         )
 

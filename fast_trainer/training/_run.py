@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,19 +11,21 @@ from torch import Tensor, nn
 
 from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError
-from fast_trainer.core._files import PathLike
+from fast_trainer.core._files import PathLike, locked
 from fast_trainer.core._tensor_files import load_tensors, save_tensors
 from fast_trainer.core._timeline import recording, write_timeline
-from fast_trainer.distributed._environment import restarted_job_began
+from fast_trainer.distributed._environment import job_members
 from fast_trainer.distributed._job import Job, current_job
 from fast_trainer.distributed._joining import job_from_environment
 from fast_trainer.distributed._launch import launch, must_launch
 from fast_trainer.sampling._keys import Purpose, random_key
+from fast_trainer.training._model_size import check_trainable, within_memory
 from fast_trainer.training._problem import Problem
 from fast_trainer.training.loop._loop import Loop, Trial
 from fast_trainer.training.loop._torch_state import seed_torch, torch_settings
 from fast_trainer.training.objective._learner import LossModule, reset_parameters
-from fast_trainer.training.run_folder._folder import RunFolder, TrialFolder
+from fast_trainer.training.run_folder._checkpoint import load_checkpoint
+from fast_trainer.training.run_folder._folder import RunFolder, RunRecord, TrialFolder
 from fast_trainer.training.run_folder._summary import best_trial, combine_trials
 
 
@@ -63,45 +66,60 @@ class Run:
         return summary
 
     def _fit(self, job: Job) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        config, options = self._config, (self._resumes(job), self._order.overwrite)
+        config, resume = self._config, self._resumes(job)
         self._device = usable_device(config.device)
         with self._run_folder() as run, torch_settings(config.threads, self._device), contextlib.ExitStack() as claim:
             self._problem.check_ranks(job)
-            job.lead(partial(run.check_usable, *options))
+            job.lead(partial(run.check_usable, resume, self._order.overwrite))
             # Built first, so that a model which cannot run costs no earlier results.
             learner = self._new_learner(0)
             job.gather(None)
-            job.lead(lambda: claim.enter_context(run.claimed(self._problem.record(), config, *options)))
+            record = dataclasses.replace(self._problem.record(), members=job_members(job.gather) or None)
             folders = [run.trial(index, config.trials) for index in range(config.trials)]
+            continues = job.lead(partial(self._claim, run, record, resume, claim))
+            if continues:
+                _check_same_model(learner, run, record, folders, job)
+            job.lead(partial(run.begin, record, config, continues))
             for index, folder in enumerate(folders):
                 if not job.lead(folder.summary.exists):
                     learner = learner if index == 0 else self._new_learner(index)
-                    self._run_trial(index, learner, folder, job)
+                    self._run_trial(index, learner, folder, job, record.identity)
             summary, weights = job.lead(partial(_conclude, run, folders))
         learner.load_weights(weights)
         self.model = learner.eval().model
         return summary, weights
 
+    def _claim(self, run: RunFolder, record: RunRecord, resume: bool, claim: contextlib.ExitStack) -> bool:
+        """Locks the folder, and returns whether the run goes on from earlier results."""
+        run.path.mkdir(parents=True, exist_ok=True)
+        claim.enter_context(locked(run.path))
+        run.check_usable(resume, self._order.overwrite)
+        return resume and run.continues(record, self._config)
+
     def _resumes(self, job: Job) -> bool:
-        began, out = restarted_job_began(job.gather), self._order.out
+        members, out = job_members(job.gather), self._order.out
         return job.lead(
-            lambda: self._order.resume or (out is not None and RunFolder(Path(out)).was_started_since(began))
+            lambda: self._order.resume or (out is not None and RunFolder(Path(out)).is_restarted_by(members))
         )
 
-    def _run_trial(self, index: int, learner: LossModule, folder: TrialFolder, job: Job) -> None:
+    def _run_trial(self, index: int, learner: LossModule, folder: TrialFolder, job: Job, run: str) -> None:
         seed, problem = self._seed(index), self._problem
-        best, epochs = self._train(index, learner, folder, job)
-        job.lead(lambda: save_tensors(folder.weights, learner.weights(), seed=seed))
+        best, epochs = self._train(index, learner, folder, job, run)
+        probe = learner.probed()
+        job.lead(lambda: save_tensors(folder.weights, learner.weights(), seed=seed, run=run, probe=probe))
         test = problem.test(learner, seed, self._device, folder)
         facts = {"selected_by": problem.metric, "best_epoch": best["epoch"], "epochs": epochs, "seed": seed}
         job.lead(lambda: folder.write_summary({"valid": best["valid"], "test": test, **facts}))
 
-    def _train(self, index: int, learner: LossModule, folder: TrialFolder, job: Job) -> tuple[dict[str, Any], int]:
+    def _train(
+        self, index: int, learner: LossModule, folder: TrialFolder, job: Job, run: str
+    ) -> tuple[dict[str, Any], int]:
         """Returns the best epoch's record and the number of epochs. The loaders are freed on return."""
         config = self._config
         source, validate = self._problem.training(learner, self._seed(index), self._device)
         trial = Trial(
             name="training" if config.trials == 1 else f"trial {index + 1}/{config.trials}",
+            run=run,
             seed=self._seed(index),
             learner=learner,
             source=source,
@@ -123,8 +141,10 @@ class Run:
 
     def _new_learner(self, index: int) -> LossModule:
         seed_torch(random_key(self._seed(index), Purpose.INITIAL_WEIGHTS), self._device)
-        learner = self._problem.build(self._order.model).to(self._device)
-        self._problem.prepare(learner, self._device)
+        with within_memory():
+            learner = self._problem.build(self._order.model).to(self._device)
+            self._problem.prepare(learner, self._device)
+        check_trainable(learner, self._device)
         if not any(parameter.requires_grad for parameter in learner.parameters()):
             raise InputError("The model has no parameters to train.")
         if self._order.model is not None and index > 0:
@@ -143,6 +163,30 @@ class Run:
 
 def _fit_as_rank(order: RunOrder) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return Run(order)._fit(current_job())
+
+
+def _check_same_model(
+    learner: LossModule, run: RunFolder, record: RunRecord, trials: list[TrialFolder], job: Job
+) -> None:
+    """Refuses damaged files, and a model that is not the run's, before anything in the folder changes."""
+
+    def first_trials_state() -> tuple[dict[str, Tensor], dict[str, Any] | None] | None:
+        for trial in dict.fromkeys([run, *reversed(trials)]):
+            state = None
+            if trial.weights.exists():
+                weights, facts = load_tensors(trial.weights)
+                record.check_owns(trial.weights, facts.get("run"))
+                state = weights, facts.get("probe")
+            if trial.checkpoint.exists():
+                checkpoint = load_checkpoint(trial.checkpoint)
+                record.check_owns(trial.checkpoint, checkpoint.run)
+                state = checkpoint.weights, checkpoint.probe
+        return state
+
+    if state := job.lead(first_trials_state):
+        learner.load_weights(state[0])
+        learner.check_probe(state[1], "resume with the model as it was, or choose another --out")
+    job.gather(None)
 
 
 def _conclude(run: RunFolder, trials: list[TrialFolder]) -> tuple[dict[str, Any], dict[str, Tensor]]:

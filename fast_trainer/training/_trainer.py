@@ -81,6 +81,7 @@ def _with_model(config: TrainConfig, model: nn.Module | str | None) -> TrainConf
         if model is not None or config.model not in (TrainConfig.model, PIPELINE):
             raise InputError("Both a model and a pipeline are given; leave out one of them.")
         return dataclasses.replace(config, model=PIPELINE, pipeline=with_absolute_paths(config.pipeline))
+    model = getattr(model, "_orig_mod", model)  # torch.compile wraps the module.
     if isinstance(model, Pipeline):
         return dataclasses.replace(config, model=PIPELINE)
     if not isinstance(model, nn.Module):

@@ -213,7 +213,6 @@ def test_a_restart_that_only_one_machine_counts_resumes(jobs, undisturbed):
 
 def test_a_restart_does_not_take_over_an_older_run(cli, undisturbed, tiny_in_parts, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
-    monkeypatch.setattr("fast_trainer.distributed._environment._launcher_began", lambda: time.time() + 1)
     assert "already holds a run" in cli.refuses("train", tiny_in_parts, "--out", undisturbed)
 
 

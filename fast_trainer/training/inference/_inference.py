@@ -120,7 +120,7 @@ class Inference:
             return
         job = current_job()
         with scratch_folder(scratch_beside) as scratch:
-            layers = LayerwisePass(data_of(self.dataset), Path(scratch), self.options, self._shows_bar, job)
+            layers = LayerwisePass(data_of(self.dataset), scratch, self.options, self._shows_bar, job)
             for nodes, ranks, layer_outputs in layers.outputs(model, num_layers, examples, self.recode):
                 yield Chunk(nodes, ranks, self._head(model, layer_outputs) if job.rank in ranks else None)
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError
-from fast_trainer.core._files import check_file_target, staged_file
+from fast_trainer.core._files import check_file_target, remove_abandoned_copies, staged_file
 from fast_trainer.core._tensor_files import load_tensors
 from fast_trainer.data._arrays import NpyWriter, write_npy
 from fast_trainer.data._dataset import Dataset, check_dataset, data_of, fingerprint_of, path_of
@@ -23,6 +24,8 @@ from fast_trainer.models._pipeline_spec import PIPELINE
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.training._building import build_learner
 from fast_trainer.training._config import BatchShape, TrainConfig, check_depth, final_test_of
+from fast_trainer.training._graph_traits import differences, traits_of
+from fast_trainer.training._model_size import within_memory
 from fast_trainer.training._ranks import check_alike, check_launch
 from fast_trainer.training.inference._inference import Chunk, Inference, Outputs, loading_options, merged_chunks
 from fast_trainer.training.inference._prediction_config import PredictConfig
@@ -74,6 +77,8 @@ class _Prediction:
             raise InputError("Layer-wise inference takes all neighbours; leave out --fanouts.")
         self.dataset = self._open_dataset()
         data = data_of(self.dataset)
+        if fingerprint_of(self.dataset) != self._record.fingerprint and (traits := self._training_traits()):
+            self.warnings += differences(traits, traits_of(data))
         if config.split is None:
             self.examples = np.argsort(data.first_numbers(np.arange(data.num_examples)), kind="stable")
         else:
@@ -102,6 +107,16 @@ class _Prediction:
         check_file_target(path, suffixes, overwrite)
         if path.exists() and path.suffix == ".npy" and path.resolve().is_relative_to(str(path_of(self.dataset))):
             raise InputError(f"{path} is inside the dataset; choose another name.")
+        remove_abandoned_copies(path)
+
+    def _training_traits(self) -> dict[str, Any] | None:
+        """An older run did not record them, but its dataset may still be there."""
+        record = self._record
+        if record.graph is None and record.dataset is not None:
+            with contextlib.suppress(InputError, OSError):
+                if fingerprint_of(dataset := Dataset.open(record.dataset)) == record.fingerprint:
+                    return traits_of(data_of(dataset))
+        return record.graph
 
     def _open_dataset(self) -> Dataset:
         recorded = self._record.dataset
@@ -123,10 +138,16 @@ class _Prediction:
             raise InputError(
                 "The pipeline was built in Python; name a function that builds it with --model file.py:name."
             )
+        if self._config.model is None:
+            stored = {"model": self._trained.model, "pipeline": self._trained.pipeline}
+            self._job.lead(lambda: self._run.announce_code(stored))
         weights, facts = self._job.lead(lambda: load_tensors(self._run.weights))
+        self._record.check_owns(self._run.weights, facts.get("run"))
+        if facts.get("probe", True) is None:
+            self.warnings.append("the run could store no probe of its model, so the rebuilt one is not checked")
         recode = recoder(self._record, data_of(self.dataset), device, self.warnings)
         options, wants_embeddings = loading_options(self._trained, device), self._config.embeddings is not None
-        learner = self._learner(weights).to(device)
+        learner = self._learner(weights, facts.get("probe"), device)
         return Inference(
             learner,
             self.dataset,
@@ -138,7 +159,7 @@ class _Prediction:
             recode,
         )
 
-    def _learner(self, weights: dict[str, Tensor]) -> Learner:
+    def _learner(self, weights: dict[str, Tensor], probe: dict[str, Any] | None, device: torch.device) -> Learner:
         """A module that was handed to Trainer ready-made may have another width than its config says."""
         widths = [self._trained.hidden]
         if self._trained.model not in (*BUILT_IN_MODELS, PIPELINE):
@@ -146,11 +167,14 @@ class _Prediction:
         failures = []
         for width in widths:
             try:
-                learner = build_learner(self._trained, self._record, self.dataset, hidden_channels=width)
+                with within_memory():
+                    learner = build_learner(self._trained, self._record, self.dataset, hidden_channels=width)
                 learner.load_weights(weights)
-                return learner
             except InputError as error:
                 failures.append(error)
+                continue
+            learner.to(device).check_probe(probe, "name a function that builds it as it was, with --model file.py:name")
+            return learner
         raise InputError(f"{failures[0]} Name the run's model with --model.") from failures[0]
 
     def _results(self, inference: Inference, scratch_beside: Path) -> Iterable[tuple[np.ndarray, Outputs]]:

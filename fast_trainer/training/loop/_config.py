@@ -27,8 +27,12 @@ FREE_BY_RANK = frozenset(
 )
 """The options in which the ranks of a job may differ."""
 
+CHANGE_RESULTS = frozenset({"epochs", "patience", "test_fanouts", "test_inference"})
+"""The options that a resumed run may change, and that give a finished run other results."""
+
 FREE_ON_RESUME = FREE_BY_RANK.union(
-    {"epochs", "patience", "valid_batch_size", "test_fanouts", "test_batch_size", "test_inference"},
+    CHANGE_RESULTS,
+    {"valid_batch_size", "test_batch_size"},
     {"checkpoint_steps", "cache", "cache_size", "cache_window", "fuse", "sampler", "cuda_graph", "trace"},
 )
 """The options that may differ from those a run was started with."""
@@ -55,7 +59,7 @@ class LoopConfig:
         "METRIC",
     )
     seed: int = option(0, "for weights, order, neighbours and dropout", random_seed)
-    trials: int = option(1, "repeats of the run, with seeds that count up", whole(1))
+    trials: int = option(1, "repeats of the run, with seeds that count up", whole(1, 10_000))
 
     nproc: int = option(1, NPROC_HELP, whole(1, 1024))
     timeout: float = option(DEFAULT_TIMEOUT, TIMEOUT_HELP, timeout_seconds, "SECONDS")

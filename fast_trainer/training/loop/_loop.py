@@ -58,6 +58,8 @@ class Trial:
     """The finished parts that the loop gets for one trial."""
 
     name: str
+    run: str
+    """The identity of the run's record."""
     seed: int
     learner: LossModule
     source: BatchSource
@@ -229,12 +231,15 @@ class Loop:
 
     def _save(self) -> None:
         optimizer_state = self._trial.runner.reducer.collected(self._optimizer.state_dict()["state"])
-        self._trial.job.lead(lambda: self._write_checkpoint(optimizer_state))
+        probe = self._trial.learner.probed()
+        self._trial.job.lead(lambda: self._write_checkpoint(optimizer_state, probe))
         self._counted_until = self._saved_at = time.perf_counter()
 
-    def _write_checkpoint(self, optimizer_state: OptimizerState) -> None:
+    def _write_checkpoint(self, optimizer_state: OptimizerState, probe: dict[str, Any] | None) -> None:
         weights = self._trial.learner.weights()
-        checkpoint = Checkpoint(self._history, self._current, weights, self._best_weights, optimizer_state)
+        checkpoint = Checkpoint(
+            self._history, self._current, weights, self._best_weights, optimizer_state, run=self._trial.run, probe=probe
+        )
         save_checkpoint(self._trial.folder.checkpoint, checkpoint)
 
     def _restore(self, checkpoint: Checkpoint) -> None:

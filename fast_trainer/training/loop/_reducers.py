@@ -13,6 +13,7 @@ from fast_trainer.core._batch import Batch
 from fast_trainer.core._kernels import is_gpu
 from fast_trainer.distributed._batch_norm import sync_batch_norm
 from fast_trainer.distributed._job import Job
+from fast_trainer.training.loop._single_row import norms_for
 from fast_trainer.training.objective._learner import LossModule
 
 OptimizerState = dict[int, dict[str, Tensor]]
@@ -33,7 +34,7 @@ class GradientReducer:
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """This rank's summed loss and label weight."""
-        with self._autocast():
+        with self._autocast(), norms_for(self.learner, batch):
             return self.learner.loss(batch)
 
     def backward(self, loss: Tensor, weight: Tensor) -> Tensor:

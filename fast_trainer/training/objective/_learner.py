@@ -6,17 +6,20 @@ from torch import Tensor, nn
 
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, first_line
-from fast_trainer.core._tensor_files import load_weights
+from fast_trainer.core._tensor_files import load_weights, uncompiled_name
 from fast_trainer.models._component import Component, restore_given_weights
 from fast_trainer.models._pipeline import Pipeline, compute_stream, is_loss
 from fast_trainer.models._pipeline_builder import OUTPUTS
 from fast_trainer.models._streams import SEEDS, Stream
+from fast_trainer.training.objective._probe import Probe
 from fast_trainer.training.objective._readout import Readout
 from fast_trainer.training.objective._tasks import Task
 
 
 class LossModule(nn.Module):
     """A model together with the code that turns a batch into a loss. This is the module that the loop trains."""
+
+    probe: Probe | None = None
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -34,8 +37,17 @@ class LossModule(nn.Module):
         }
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        own_names = {_stored_name(name): name for name in self.state_dict()}
-        load_weights(self, {own_names.get(name, name): tensor for name, tensor in weights.items()}, "The run's weights")
+        own_names = {uncompiled_name(_stored_name(name)): name for name in self.state_dict()}
+        renamed = {own_names.get(uncompiled_name(name), name): tensor for name, tensor in weights.items()}
+        load_weights(self, renamed, "The run's weights")
+
+    def probed(self) -> dict[str, Any] | None:
+        """Returns what to store with the weights, so that a rebuilt model can prove to be this one."""
+        return self.probe and self.probe.taken(self)
+
+    def check_probe(self, stored: dict[str, Any] | None, cure: str) -> None:
+        if self.probe is not None and stored is not None:
+            self.probe.check(self, stored, cure)
 
 
 def summed(values: Tensor, weight: Tensor | int) -> Tensor:

@@ -39,6 +39,10 @@ class Checkpoint:
     best_weights: dict[str, Tensor]
     optimizer_state: dict[int, dict[str, Tensor]]
     sampler_version: int = SAMPLER_VERSION
+    run: str | None = None
+    """The identity of the run's record."""
+    probe: dict[str, Any] | None = None
+    """What the model computes with `weights`."""
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -50,6 +54,8 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         path,
         tensors,
         sampler_version=checkpoint.sampler_version,
+        run=checkpoint.run,
+        probe=checkpoint.probe,
         history=checkpoint.history,
         current=dataclasses.asdict(checkpoint.current),
     )
@@ -59,6 +65,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
     tensors, facts = load_tensors(path)
     try:
         checkpoint = Checkpoint(facts["history"], EpochTotals(**facts["current"]), {}, {}, {}, facts["sampler_version"])
+        checkpoint.run, checkpoint.probe = facts.get("run"), facts.get("probe")
         for key, tensor in tensors.items():
             group, name = key.split("/", 1)
             if group == "optimizer":

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
+import math
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -15,20 +17,22 @@ import fast_trainer
 from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._files import (
     check_replaceable,
-    is_partial,
-    locked,
     read_versioned_json,
-    remove,
+    remove_abandoned,
     staged_file,
     write_json,
     write_text,
 )
 from fast_trainer.core._options import flag_name
-from fast_trainer.training.loop._config import FREE_ON_RESUME, LoopConfig
+from fast_trainer.core._progress import note
+from fast_trainer.distributed._environment import is_restart
+from fast_trainer.training.loop._config import CHANGE_RESULTS, FREE_ON_RESUME, LoopConfig
 
 FORMAT_VERSION = 1
 STREAMS, IMAGES = "streams", "images"
 """A run without a graph records one of these as its task."""
+# Older runs of a compiled module recorded its wrapper, and so not its own class, width or dropout.
+_COMPILED = "torch._dynamo.eval_frame:OptimizedModule"
 
 Config = TypeVar("Config", bound=LoopConfig)
 
@@ -49,7 +53,24 @@ class RunRecord:
     class_names: list[str]
     plan: dict[str, Any] | None = None
     """The settings of a CNN's plan that must stay the same when the run is resumed."""
+    graph: dict[str, Any] | None = None
+    """The traits of the training graph that change what a model computes. Older runs lack them."""
+    members: dict[str, list[str]] | None = None
+    """The torchrun processes that last worked on the run, with their workers."""
     versions: dict[str, str]
+
+    @property
+    def identity(self) -> str:
+        """A hash of the data and its meaning, which ties weights and checkpoints to this record."""
+        meaning = [self.fingerprint, self.task, self.class_names, self.feature_encodings]
+        return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:32]
+
+    def check_owns(self, path: Path, identity: str | None) -> None:
+        """Refuses a file that was stored with another identity. Older files have none."""
+        if identity not in (None, self.identity):
+            raise InputError(
+                f"{path} belongs to another run than run.json describes, or run.json is damaged; restore both."
+            )
 
     @property
     def example_kind(self) -> str:
@@ -66,6 +87,10 @@ class TrialFolder:
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.trace = path / "trace.json"
+
+    def has_results(self) -> bool:
+        files = (self.checkpoint, self.weights, self.summary, self.metrics)
+        return any(path.is_file() and path.stat().st_size for path in files)
 
     def write_metrics(self, history: list[dict[str, Any]]) -> None:
         write_text(self.metrics, "".join(json.dumps(record) + "\n" for record in history))
@@ -92,17 +117,18 @@ class RunFolder(TrialFolder):
     def trial(self, index: int, num_trials: int) -> TrialFolder:
         return self if num_trials == 1 else TrialFolder(self.path / f"trial-{index + 1}")
 
-    def has_checkpoint(self) -> bool:
-        return self.record.is_file() and any(trial.checkpoint.is_file() for trial in self.trials_on_disk())
-
-    def was_started_since(self, moment: float | None) -> bool:
-        """Whether the run was started at or after `moment`.
-
-        A restarted job resumes its own run, but not an older one.
-        """
-        return moment is not None and self.record.is_file() and self.record.stat().st_ctime >= moment
+    def is_restarted_by(self, members: dict[str, list[str]]) -> bool:
+        """Whether these members restart the job that worked on this run. A job never takes over an older run."""
+        with contextlib.suppress(InputError):
+            return bool(members) and is_restart(self.read_record().members or {}, members)
+        return False
 
     def check_usable(self, resume: bool, overwrite: bool) -> None:
+        if self.record.is_file() and not self._has_own_record():
+            raise InputError(
+                f"{self.path} is not a run folder: its {self.record.name} is damaged or another tool's, "
+                "so not even --overwrite replaces it; choose another --out."
+            )
         if self.record.is_file() and not (resume or overwrite):
             raise InputError(
                 f"{self.path} already holds a run; pass --resume to go on with it, --overwrite to replace it, "
@@ -110,20 +136,49 @@ class RunFolder(TrialFolder):
             )
         check_replaceable(self.path, True, "run folder", lambda _: self.record.is_file())
 
-    @contextlib.contextmanager
-    def claimed(self, record: RunRecord, config: LoopConfig, resume: bool, overwrite: bool) -> Iterator[None]:
-        """Locks the folder and readies it for this run, afresh or from its checkpoints."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with locked(self.path):
-            self.check_usable(resume, overwrite)
-            if resume and self.has_checkpoint():
-                self._check_same_run(record, config)
-                self._remove_results(everything=False, summaries=self.read_config(type(config)) != config)
-            else:
-                self._remove_results(everything=True, summaries=True)
-            for path, content in ((self.record, record), (self.config, config)):
-                write_json(path, {"format_version": FORMAT_VERSION, **dataclasses.asdict(content)})
-            yield
+    def continues(self, record: RunRecord, config: LoopConfig) -> bool:
+        """Whether there are results to go on from. It refuses where going on would lose or mix up a model."""
+        if not self.record.is_file() or not any(trial.has_results() for trial in self._own_trials()):
+            return False
+        changed = self._check_same_run(record, config) & CHANGE_RESULTS
+        for trial in (self.trial(index, config.trials) for index in range(config.trials)):
+            was_trained = any(path.exists() for path in (trial.weights, trial.summary, self.weights))
+            is_finished = trial.weights.exists() and trial.summary.exists() and not changed
+            if was_trained and not is_finished and not trial.checkpoint.exists():
+                raise InputError(
+                    f"{trial.checkpoint} is missing, so this run cannot go on; restore it, or choose another --out."
+                )
+        return True
+
+    def begin(self, record: RunRecord, config: LoopConfig, continues: bool) -> None:
+        """Readies the locked folder for this run, afresh or from its checkpoints. The user's own files stay."""
+        trials = self._own_trials()
+        own = {trial.path for trial in trials}
+        for trial in (self.trial(index, config.trials) for index in range(config.trials)):
+            if trial.path not in own and trial.has_results():
+                raise InputError(f"{trial.path} is in the way of a trial; move it, or choose another --out.")
+        is_changed = continues and self.read_config(type(config)) != config
+        for trial in trials:
+            if not continues:
+                for path in (trial.summary, trial.weights, trial.checkpoint, trial.metrics, trial.trace):
+                    path.unlink(missing_ok=True)
+            elif (is_changed or not trial.weights.exists()) and (
+                trial.checkpoint.exists() or (trial is self and config.trials > 1)
+            ):
+                trial.summary.unlink(missing_ok=True)
+            remove_abandoned(trial.path, lambda _: True)
+            if trial is not self and not any(trial.path.iterdir()):
+                trial.path.rmdir()
+        for path, content in ((self.record, record), (self.config, config)):
+            write_json(path, {"format_version": FORMAT_VERSION, **dataclasses.asdict(content)})
+
+    def announce_code(self, options: Mapping[str, Any]) -> None:
+        """Names the code that these stored options will run, since the user has not named it."""
+        entries = (options.get("pipeline") or {}).values()
+        names = [options.get(key) for key in ("model", "cache", "background")]
+        for name in dict.fromkeys([*names, *(entry.get("module", entry.get("type")) for entry in entries)]):
+            if name and ":" in name:
+                note(f"running the code {shown(name, 4096)}, which {self.config} names")
 
     def read_record(self) -> RunRecord:
         if not self.record.is_file():
@@ -150,17 +205,22 @@ class RunFolder(TrialFolder):
         numbered = [path for path in self.path.glob("trial-*") if re.fullmatch(r"trial-\d+", path.name)]
         return [self, *(TrialFolder(path) for path in numbered if path.is_dir())]
 
-    def _remove_results(self, everything: bool, summaries: bool) -> None:
-        """Removes unfinished writes and the chosen results, but no files that the user put in the folder."""
-        for trial in self.trials_on_disk():
-            doomed = [trial.summary] if summaries else []
-            doomed += [trial.checkpoint, trial.weights, trial.metrics, trial.trace] if everything else []
-            for path in [*doomed, *filter(is_partial, trial.path.iterdir())]:
-                remove(path)
-            if trial is not self and not any(trial.path.iterdir()):
-                trial.path.rmdir()
+    def _has_own_record(self) -> bool:
+        with contextlib.suppress(ValueError, RecursionError, AttributeError):
+            return json.loads(self.record.read_bytes()).keys() >= {"format_version", "fingerprint", "class_names"}
+        return False
 
-    def _check_same_run(self, record: RunRecord, config: LoopConfig) -> None:
+    def _own_trials(self) -> list[TrialFolder]:
+        """Returns the run's own folder, and the trial folders that it wrote. A user may have made others."""
+        count = math.inf
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            count = int(_read_document(self.config)["trials"])
+        numbered = {int(trial.path.name.removeprefix("trial-")): trial for trial in self.trials_on_disk()[1:]}
+        written = [trial for number, trial in numbered.items() if count > 1 and 1 <= number <= count]
+        return [self, *(trial for trial in written if not RunFolder(trial.path).record.exists())]
+
+    def _check_same_run(self, record: RunRecord, config: LoopConfig) -> set[str]:
+        """Returns the names of the options that have changed, and may."""
         earlier = self.read_record()
         if earlier.fingerprint != record.fingerprint:
             raise InputError(
@@ -169,12 +229,15 @@ class RunFolder(TrialFolder):
             )
         before = dataclasses.asdict(self.read_config(type(config))) | (earlier.plan or {})
         now = dataclasses.asdict(config) | (record.plan or {})
-        for name in now:
-            if name not in FREE_ON_RESUME and before[name] != now[name]:
+        changed = [name for name in now if before.get(name) != now[name]]
+        free = FREE_ON_RESUME | ({"model", "hidden", "dropout"} if earlier.model == _COMPILED else set())
+        for name in changed:
+            if name not in free:
                 raise InputError(
-                    f"{self.path} was started with {flag_name(name)} {shown(before[name])}, not {shown(now[name])}; "
+                    f"{self.path} was started with {flag_name(name)} {shown(before.get(name))}, not {shown(now[name])}; "
                     "resume with that, or pass --overwrite in place of --resume."
                 )
+        return set(changed)
 
 
 def _read_document(path: Path) -> dict[str, Any]:

@@ -1,0 +1,129 @@
+"""Proves that a rebuilt model is the trained one, by its outputs for a small made-up batch.
+
+Weights that load prove little, since a constructor's argument or an edit may change what is computed from them.
+Stored probes depend on every number in `_batch`, so it must never change.
+"""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from fast_trainer.core._batch import Batch
+from fast_trainer.core._errors import InputError, first_line
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.models._node_embedding import NodeEmbedding
+from fast_trainer.sampling._block import Block
+from fast_trainer.training.loop._torch_state import forked_rng, seed_torch
+
+_NODES, _SEEDS, _MOST_OUTPUTS = 12, 6, 32
+# These are shares of the largest output. A GPU may round the inputs of its products to tf32.
+_CPU_TOLERANCE, _GPU_TOLERANCE = 2e-4, 1e-2
+
+
+class Probe:
+    """A probe runs a learner on one fixed batch, which is the same for every dataset, device and number of ranks."""
+
+    def __init__(self, data: GraphData, model: nn.Module, in_channels: int, num_layers: int) -> None:
+        self._in_channels, self._num_layers, self._marks_seeds = in_channels, num_layers, data.examples.marks_seeds
+        self._num_edges = data.graph.num_edges
+        # A node's learned row follows its number before partitioning, so the batch has the first nodes in that order.
+        original = data.nodes.original_index
+        first = np.arange(min(_NODES, data.nodes.count)) if original is None else np.flatnonzero(original < _NODES)
+        self._nodes = np.resize(first if original is None else first[np.argsort(original[first])], _NODES)
+        has_rows = any(isinstance(module, NodeEmbedding) for module in model.modules())
+        self._ids = _hash_of_ids(data) if has_rows else None
+
+    def taken(self, learner: nn.Module) -> dict[str, Any] | None:
+        """Returns the record to store, or None if the model rejects the batch or its outputs are random."""
+        with contextlib.suppress(Exception):
+            outputs, device = self._outputs(learner, 0), _device_of(learner).type
+            if outputs.isfinite().all() and _agree(self._outputs(learner, 1), outputs, _tolerance(device)):
+                return {"outputs": outputs.tolist(), "device": device, "ids": self._ids}
+        return None
+
+    def check(self, learner: nn.Module, stored: dict[str, Any], cure: str) -> None:
+        if self._ids and stored["ids"] and self._ids != stored["ids"]:
+            raise InputError(
+                "The model learned a row for each node, but this dataset has other ids, or has them in another order; "
+                "use the run's own dataset, or a partition of it."
+            )
+        try:
+            outputs = self._outputs(learner, 0)
+        except Exception as error:
+            raise InputError(f"The model fails where the trained one ran ({first_line(error)}); {cure}.") from error
+        if not _agree(outputs, torch.tensor(stored["outputs"]), _tolerance(stored["device"], _device_of(learner).type)):
+            raise InputError(
+                "The model is not the one that was trained: the weights fit, but give other outputs. "
+                f"Its code or its constructor's arguments differ; {cure}."
+            )
+
+    def _outputs(self, learner: nn.Module, seed: int) -> Tensor:
+        """Leaves the modules' modes and torch's random state as they were, since training may go on."""
+        device, modes = _device_of(learner), [(module, module.training) for module in learner.modules()]
+        try:
+            with torch.no_grad(), forked_rng(device):
+                seed_torch(seed, device)
+                return learner.eval()(self._batch().to(device))[:, :_MOST_OUTPUTS].float().cpu()
+        finally:
+            learner.train(modes[0][1])
+            for module, mode in modes:
+                module.training = mode
+
+    def _batch(self) -> Batch:
+        n_id = torch.tensor(self._nodes, dtype=torch.int64)
+        # Values from 0 to 2 also suit a model that takes logarithms, or looks its features up in a table.
+        x = (_scattered(_NODES * self._in_channels, 0, 1009) / 504.5).float().view(_NODES, -1)
+        seed_ptr = torch.tensor([0, 1, 3, _SEEDS]) if self._marks_seeds else torch.arange(_SEEDS + 1)
+        if self._marks_seeds:
+            x[:, -1] = torch.arange(_NODES) < _SEEDS
+        blocks, size = [self._block(layer, n_id) for layer in range(self._num_layers)], len(seed_ptr) - 1
+        return Batch(n_id=n_id, x=x, seed_ptr=seed_ptr, batch_size=size, global_batch_size=size, blocks=blocks)
+
+    def _block(self, layer: int, n_id: Tensor) -> Block:
+        num_dst = _SEEDS if layer == self._num_layers - 1 else _NODES
+        drawn = (torch.arange(_NODES) + 2) % 5
+        degrees = drawn * (1 + torch.arange(_NODES) % 3)
+        indptr = torch.cat([drawn.new_zeros(1), drawn[:num_dst].cumsum(0)])
+        num_edges = int(indptr[-1])
+        extras = {
+            "src_id": n_id,
+            "src_degree": degrees,
+            "dst_degree": degrees[:num_dst],
+            "e_id": torch.arange(num_edges) % max(1, self._num_edges),
+            "edge_weight": (0.5 + _scattered(num_edges, layer, 7) / 4).float(),
+            "gcn_norm": (degrees + 1).float().rsqrt(),
+            "gcn_loop_weight": torch.ones(_NODES, dtype=torch.float32),
+        }
+        return Block(indptr, _scattered(num_edges, layer, 1009) % _NODES, _NODES, extras)
+
+
+def _scattered(count: int, start: int, modulus: int) -> Tensor:
+    """Returns irregular whole numbers below `modulus`. Unlike a generator's, they depend on no library's version."""
+    steps = torch.arange(start, start + count)
+    return (steps * steps % 1_000_003 * 7919 + steps * 104_729) % 1_000_003 % modulus
+
+
+def _hash_of_ids(data: GraphData) -> str | None:
+    ids, original = data.nodes.ids, data.nodes.original_index
+    if ids is None:
+        return None
+    ids = ids if original is None else ids.take(np.argsort(original))
+    digest = xxhash.xxh3_128(ids.offsets.astype(np.int64).data)
+    digest.update(np.ascontiguousarray(ids.values).data)
+    return digest.hexdigest()
+
+
+def _device_of(learner: nn.Module) -> torch.device:
+    return next(learner.parameters()).device
+
+
+def _tolerance(*devices: str) -> float:
+    return _CPU_TOLERANCE if set(devices) == {"cpu"} else _GPU_TOLERANCE
+
+
+def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return found.shape == expected.shape and bool((found - expected).abs().max() <= tolerance * expected.abs().max())
