@@ -1,9 +1,8 @@
 """Starts ranks on this machine, and makes sure that none outlives the job."""
 
-import atexit
 import contextlib
 import gc
-import io
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -58,6 +57,9 @@ class _Ranks:
     def store(self) -> Any:
         return dist.FileStore(str(self.folder / "store"), -1)
 
+    def done_mark(self, rank: int) -> Path:
+        return self.folder / f"done-{rank}"
+
 
 def launch(work: Callable[[], T], nproc: int, timeout: float) -> T:
     """Runs `work` on new ranks, and returns rank 0's result or raises the first failure."""
@@ -72,7 +74,7 @@ def launch(work: Callable[[], T], nproc: int, timeout: float) -> T:
                 # The ranks inherit the ignored SIGINT, so Ctrl-C prints no traceback while they import.
                 with handling(signal.SIGINT, None):
                     processes += torch.multiprocessing.start_processes(_run, (ranks,), nproc, join=False).processes
-                verdict = _first_failure(processes, store)
+                verdict = _first_failure(processes, store, ranks)
         finally:
             _end(processes)
         if verdict is not None:
@@ -90,12 +92,13 @@ def _pickled(work: Callable[[], Any]) -> bytes:
         ) from error
 
 
-def _first_failure(processes: list[Any], store: Any) -> Verdict | None:
+def _first_failure(processes: list[Any], store: Any, ranks: _Ranks) -> Verdict | None:
     """Waits until a rank fails and returns the verdict, or returns None once all ranks have succeeded."""
     while True:
         statuses = [process.exitcode for process in processes]
         for rank, status in enumerate(statuses):
-            if status:
+            # A group that the user's code keeps alive can abort Python's teardown, when all the work is done.
+            if status and not (status == -signal.SIGABRT and ranks.done_mark(rank).exists()):
                 return read_verdict(store) or post_verdict(store, _unexplained(rank, status))
         if None not in statuses:
             return None
@@ -138,6 +141,8 @@ def _run(rank: int, ranks: _Ranks) -> None:
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         if _is_orphan():
             raise KeyboardInterrupt
+        # torch imports this module on demand. Its default arguments would then keep the default group alive.
+        importlib.import_module("torch.distributed.nn")
         with process_group(ranks.store(), rank, ranks.size, ranks.timeout, watch):
             for path in ranks.plugins:
                 run_file(path)
@@ -155,21 +160,10 @@ def _run(rank: int, ranks: _Ranks) -> None:
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
             os._exit(status)  # A broken group's destructor can wait for ever.
-        atexit.register(_exit_without_teardown)
-
-
-def _exit_without_teardown() -> None:
-    """Runs the exit handlers, flushes open files, and exits without the interpreter's teardown.
-
-    A thread of the process group that asked for the GIL during the teardown would abort the process.
-    """
-    atexit.unregister(_exit_without_teardown)
-    atexit._run_exitfuncs()
-    for thing in gc.get_objects():
-        if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with contextlib.suppress(Exception):
-                thing.flush()
-    os._exit(0)
+    with contextlib.suppress(FileNotFoundError):
+        ranks.done_mark(rank).touch()
+    # Freeing a group ends its threads. One that asked for the GIL during Python's teardown would abort the process.
+    gc.collect()
 
 
 def _is_orphan() -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import NpyWriter, release_pages, row_chunks
+from fast_trainer.data._edge_sorter import KeptRows
 from fast_trainer.data._graph import Graph
 from fast_trainer.importers._edge_ends import end_columns, is_edge_header, name_different_things
 from fast_trainer.importers._ids import IdIndex, id_cells
@@ -36,6 +37,7 @@ class EdgeTable:
         self.lowest_node = len(index)
         """After `read`, no edge names a node that the index had before with a lower number than this."""
         self._pairs = NpyWriter(job.scratch / "edge-pairs.npy", np.uint32, (2,))
+        self._rows = KeptRows(job.scratch)
         self._weights = NpyWriter(job.scratch / "edge-pair-weights.npy", np.float32) if self._weight else None
 
     def read(self) -> None:
@@ -58,7 +60,8 @@ class EdgeTable:
             self._warn_of_shared_ids(all_pairs)
         for start, pairs in row_chunks(all_pairs):
             sources, targets = (pairs if renumbered is None else renumbered[pairs]).T
-            sorter.add(sources, targets, None if weights is None else weights[start : start + len(pairs)].copy())
+            rows = self._rows.positions(start, len(pairs))
+            sorter.add(sources, targets, None if weights is None else weights[start : start + len(pairs)].copy(), rows)
             if weights is not None:
                 release_pages(weights)
         return self._job.finish_graph(sorter, len(self._index))
@@ -81,6 +84,7 @@ class EdgeTable:
         pairs = np.column_stack(numbers)[kept]
         self.lowest_node = int(pairs.min(initial=self.lowest_node))
         self._pairs.append(pairs)
+        self._rows.append(kept)
         if self._weights is not None:
             with np.errstate(over="ignore"):
                 weights = numbers_only(table, self._weight[0], chunk.columns[2], chunk.lines).astype(np.float32)

@@ -13,6 +13,7 @@ from fast_trainer.core._batch import Batch
 from fast_trainer.core._kernels import is_gpu
 from fast_trainer.distributed._batch_norm import sync_batch_norm
 from fast_trainer.distributed._job import Job
+from fast_trainer.training.loop._single_row import norms_for
 from fast_trainer.training.objective._learner import LossModule
 
 OptimizerState = dict[int, dict[str, Tensor]]
@@ -28,12 +29,13 @@ class GradientReducer:
 
     def new_optimizer(self, **settings: Any) -> torch.optim.Optimizer:
         learned = [parameter for parameter in self.learner.parameters() if parameter.requires_grad]
-        is_fused = all(is_gpu(parameter.device) and parameter.is_floating_point() for parameter in learned)
+        # The fused kernel needs a parameter and its moments in one layout, and a checkpoint's are contiguous.
+        is_fused = all(is_gpu(each.device) and each.is_floating_point() and each.is_contiguous() for each in learned)
         return torch.optim.Adam(learned, fused=is_fused or None, **settings)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """This rank's summed loss and label weight."""
-        with self._autocast():
+        with self._autocast(), norms_for(self.learner, batch):
             return self.learner.loss(batch)
 
     def backward(self, loss: Tensor, weight: Tensor) -> Tensor:
