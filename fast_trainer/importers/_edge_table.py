@@ -60,6 +60,7 @@ class EdgeTable:
             header_flag="edge-header",
             is_known_id=None if index.origin is None else index.__contains__,
             least_columns=2,
+            holds="edges",
         )
         self._weight = table.columns(config.weight_column, "--weight-column")[:1]
         self._ends = _end_columns(table, config.source_column, config.target_column, self._weight)

@@ -18,8 +18,7 @@ from fast_trainer.data._texts import ABSENT
 from fast_trainer.importers._ids import ID_NAMES, IdIndex, UnknownIds
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers.tables._cells import numbers_only
-from fast_trainer.importers.tables._open import is_parquet, map_if_array
-from fast_trainer.importers.tables._text_stream import open_text
+from fast_trainer.importers.tables._open import is_text, map_if_array
 
 MAX_JSON_CHARS = 256 << 20
 
@@ -45,12 +44,12 @@ def open_features(path: Path, job: ImportJob) -> FeatureFile:
     array = map_if_array(path, job.scratch)
     if array is not None:
         return _ArrayFeatures(path, array, job)
-    is_json = not is_parquet(path, job.scratch) and _is_json(path)
+    is_json = is_text(path, job.scratch) and _is_json(path, job)
     return _ActiveColumns(path, job) if is_json else _TableFeatures(path, job)
 
 
-def _is_json(path: Path) -> bool:
-    with open_text(path) as stream:
+def _is_json(path: Path, job: ImportJob) -> bool:
+    with job.open_text(path, warns=False) as stream:
         return stream.read(4096).lstrip().startswith(("{", "["))
 
 
@@ -84,7 +83,7 @@ class _TableFeatures:
 
     def __init__(self, path: Path, job: ImportJob) -> None:
         self._job = job
-        self._table = table = job.open_table(path)
+        self._table = table = job.open_table(path, holds="features")
         if (column := table.find(*ID_NAMES)) is not None:
             raise InputError(
                 f"{path} has the id column {table.label(column)}, but --features takes only numbers, in the order "
@@ -126,7 +125,7 @@ class _ActiveColumns:
 
     def __init__(self, path: Path, job: ImportJob) -> None:
         self._path, self._job = path, job
-        document = _load_json(path)
+        document = _load_json(path, job)
         self._keys = None
         if isinstance(document, tuple):
             self._keys = pa.array([key.strip().encode(errors="replace") for key, _ in document], pa.large_string())
@@ -185,12 +184,12 @@ def _is_flat(value: Any) -> bool:
     return not any(isinstance(item, list | tuple) for item in items)
 
 
-def _load_json(path: Path) -> Any:
+def _load_json(path: Path, job: ImportJob) -> Any:
     """Reads a JSON file. An object comes back as a tuple of its pairs, so that a repeated key is not lost."""
     too_large = InputError(f"{path} is over {MAX_JSON_CHARS >> 20} MB, the limit for JSON; save the features as .npy.")
     if path.stat().st_size > 4 * MAX_JSON_CHARS:
         raise too_large
-    with open_text(path) as stream:
+    with job.open_text(path) as stream:
         text = stream.read(MAX_JSON_CHARS + 1)
     if len(text) > MAX_JSON_CHARS:
         raise too_large

@@ -1,5 +1,6 @@
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from fast_trainer.data._edge_sorter import EdgeSorter, check_node_count
 from fast_trainer.data._features import FeatureWriter
 from fast_trainer.data._graph import Graph
 from fast_trainer.importers._config import DELIMITER_WORDS, ImportConfig
+from fast_trainer.importers.tables._encoding import find_encoding
 from fast_trainer.importers.tables._open import open_table
 from fast_trainer.importers.tables._table import Expectation, Table, is_position, plain_name
+from fast_trainer.importers.tables._text_stream import TextStream, open_text
 
 _EDGES_PER_CHUNK = 1 << 22
 
@@ -46,12 +49,26 @@ class ImportJob:
         options: dict[str, Any] = {
             "delimiter": delimiter and DELIMITER_WORDS.get(delimiter, delimiter),
             "decimal": self.config.decimal,
+            "encoding": self.config.encoding,
+            "sheet": self.config.sheet if expected.get("holds") == "edges" else None,
+            "warn": self._warn_once,
         }
         expectation = Expectation(
             names_a_header=lambda row: is_header(row) or not names.isdisjoint(map(plain_name, row)),
             **options | expected,
         )
         return open_table(path, self.scratch, expectation)
+
+    def open_text(self, path: Path, warns: bool = True) -> AbstractContextManager[TextStream]:
+        """Opens a text file that is no table, and decodes it as a table would be."""
+        encoding = find_encoding(path, self.config.encoding)
+        if warns and encoding.doubtful_line:
+            self._warn_once(encoding.warning(path))
+        return open_text(path, encoding)
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
     @property
     def features(self) -> FeatureWriter:

@@ -69,7 +69,7 @@ class LabelFile:
 
     def _read_table(self) -> tuple[Labels | None, int]:
         job, config = self._job, self._job.config
-        table = job.open_table(self._path, (config.label_column,), _is_label_header)
+        table = job.open_table(self._path, (config.label_column,), _is_label_header, holds="labels")
         chosen = table.columns(config.label_column, "--label-column")
         id_column = self._id_column(table, chosen)
         positions = chosen or [c for c in range(len(table.names)) if c != id_column and not table.is_row_counter(c)]

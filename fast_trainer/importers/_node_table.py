@@ -53,7 +53,7 @@ class NodeTable:
         label_column = config.label_column if config.labels is None else None
         named = (config.id_column, label_column, config.split_column, config.categorical_columns, config.ignore_columns)
         self._table = table = job.open_table(
-            path, named, names_an_id, header=config.node_header, header_flag="node-header"
+            path, named, names_an_id, header=config.node_header, header_flag="node-header", holds="nodes"
         )
         self._label_columns = table.columns(label_column, "--label-column")
         self._split_columns = table.columns(config.split_column, "--split-column")[:1]

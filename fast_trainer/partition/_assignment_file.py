@@ -30,11 +30,11 @@ def checked_parts(given: object, num_nodes: int, num_parts: int, origin: str) ->
     return parts.astype(np.int32)
 
 
-def read_assignment(path: Path, data: GraphData, num_parts: int, scratch: Path) -> np.ndarray:
+def read_assignment(path: Path, data: GraphData, num_parts: int, scratch: Path, encoding: str | None) -> np.ndarray:
     num_nodes, array = data.graph.num_nodes, map_if_array(path, scratch)
     if array is not None:
         return checked_parts(array, num_nodes, num_parts, str(path))
-    table = open_table(path, scratch, Expectation(names_a_header=_is_header))
+    table = open_table(path, scratch, Expectation(names_a_header=_is_header, encoding=encoding, holds="parts"))
     columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
     named = table.find(*_PART_NAMES)
     if named is None and len(columns) not in (1, 2):
@@ -69,7 +69,9 @@ def _by_id(table: Table, id_column: int, part_column: int, data: GraphData, num_
             nodes = np.where(nodes == ABSENT, ids.find(without_zero_fractions(texts)), nodes)
         if (nodes == ABSENT).any():
             row = int(np.argmax(nodes == ABSENT))
-            raise InputError(f"{table.place(chunk.lines[row])}: the dataset has no node {shown(texts[row].as_py())}.")
+            unknown = texts[row].as_py()
+            cure = "" if unknown.isascii() else "; if that is garbled, name the file's encoding with --encoding"
+            raise InputError(f"{table.place(chunk.lines[row])}: the dataset has no node {shown(unknown)}{cure}.")
         is_new = parts[nodes] < 0
         parts[nodes[is_new][::-1]] = given[is_new][::-1]
         if (parts[nodes] != given).any():

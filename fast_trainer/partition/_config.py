@@ -24,6 +24,7 @@ class PartitionConfig:
         None, f"{', '.join(STRATEGIES.names())}, file.py:function or module:function (default: multilevel)", text
     )
     assignment: str | None = option(None, "take each node's part from this table or .npy file", text, "FILE")
+    encoding: str | None = option(None, "of that table (default: UTF-8, UTF-16 or Windows-1252)", text, "NAME")
     seed: int = option(0, "for the strategy", random_seed)
     fanouts: Sequence[int] | None = option(None, "of the training to order nodes for (default: as train)", fanout_list)
     batch_size: int | None = option(None, "of the training to order nodes for (default: as train)", whole(1))

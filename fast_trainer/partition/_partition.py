@@ -55,7 +55,7 @@ def imbalances(parts: list[dict[str, int]]) -> list[str]:
 def _assigned(data: GraphData, num_parts: int, config: PartitionConfig, scratch: Path) -> np.ndarray:
     name, num_nodes = config.strategy or "multilevel", data.graph.num_nodes
     if config.assignment is not None or (":" not in name and name not in STRATEGIES.names() and Path(name).is_file()):
-        return read_assignment(Path(config.assignment or name), data, num_parts, scratch)
+        return read_assignment(Path(config.assignment or name), data, num_parts, scratch, config.encoding)
     strategy = STRATEGIES.get(name)
     if num_parts == 1:
         return np.zeros(num_nodes, np.int32)

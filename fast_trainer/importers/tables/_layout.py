@@ -32,6 +32,8 @@ class Layout:
     lines_before_data: int
     num_titles: int
     decimal: str
+    doubtful_number: str | None = None
+    """A number such as `2.101`, if nothing shows that its point is not a thousands mark."""
 
 
 def find_layout(path: Path, head: list[str], expected: Expectation) -> Layout:
@@ -62,12 +64,13 @@ def find_layout(path: Path, head: list[str], expected: Expectation) -> Layout:
             f"pass --{expected.header_flag} or --no-{expected.header_flag}."
         )
     decimal = expected.decimal or _decimal_mark(rows[bool(has_header) :], delimiter)
+    doubt = _doubtful_number(rows[bool(has_header) :]) if delimiter == ";" and not expected.decimal else None
     if has_header:
         header_lines = 1 + "".join(first.cells).count("\n")
         names = (first.cells + [""] * width)[:width]
-        return Layout(delimiter, width, names, first.line - 1 + header_lines, num_titles, decimal)
+        return Layout(delimiter, width, names, first.line - 1 + header_lines, num_titles, decimal, doubt)
     header = _commented_header(path, head[: first.line - 1], delimiter, width, expected)
-    return Layout(delimiter, width, header, first.line - 1, num_titles, decimal)
+    return Layout(delimiter, width, header, first.line - 1, num_titles, decimal, doubt)
 
 
 def _records(path: Path, head: list[str], delimiter: str, strict: bool = False) -> list[Record]:
@@ -127,7 +130,9 @@ def _count_titles(records: list[Record], width: int, expected: Expectation) -> i
         for i in range(most + 1):
             if len(rows[i]) == width and expected.names_a_header(rows[i]):
                 return i
-            if i == most or not _may_be_title(records[i], records[i + 1 :], width):
+            # A row of group names above the header has gaps where an edge has its target.
+            lacks_target = expected.least_columns > 1 and rows[i][1:2] == [""]
+            if i == most or not (lacks_target or _may_be_title(records[i], records[i + 1 :], width)):
                 break
     count = 0
     while count < most and (len(rows[count]) != width or _is_remark(rows[count], rows[count + 1 :])):
@@ -212,6 +217,14 @@ def _commented_header(
             if len(cells) == width and expected.names_a_header(cells):
                 return cells
     return None
+
+
+def _doubtful_number(rows: Rows) -> str | None:
+    """Semicolons are usual where the decimal mark is a comma, and there a point marks thousands."""
+    cells = [cell for row in rows for cell in row[:_MOST_CELLS_JUDGED]]
+    points = list(filter(_POINT_NUMBER.fullmatch, cells))
+    is_settled = any(map(_COMMA_NUMBER.fullmatch, cells)) or not all(map(_THOUSANDS.fullmatch, points))
+    return None if is_settled or not points else points[0]
 
 
 def _decimal_mark(rows: Rows, delimiter: str) -> str:

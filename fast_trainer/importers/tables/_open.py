@@ -1,23 +1,25 @@
 """Recognises a file by its content, since names mislead."""
 
-import gzip
+import re
 import shutil
 import tempfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 
-from fast_trainer.core._errors import InputError, first_line
+from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import map_npy
+from fast_trainer.importers.tables._encoding import open_bytes
+from fast_trainer.importers.tables._other_files import START_BYTES, refuse_other_files
 from fast_trainer.importers.tables._parquet_table import ParquetTable
 from fast_trainer.importers.tables._table import Expectation, Table
-from fast_trainer.importers.tables._text_stream import GZIP_MAGIC
 from fast_trainer.importers.tables._text_table import TextTable
+from fast_trainer.importers.tables._workbook_table import WORKBOOK_MAGICS, WorkbookTable, is_workbook
 
 NPY_MAGIC = b"\x93NUMPY"
 # With the byte that follows the magic, so that a text may start with the same letters.
 _PARQUET_MAGICS = (b"PAR1\x15", b"PAR1\x00")
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def _unpacked(path: Path, scratch: Path, magics: tuple[bytes, ...]) -> tuple[Path, bytes]:
@@ -25,25 +27,25 @@ def _unpacked(path: Path, scratch: Path, magics: tuple[bytes, ...]) -> tuple[Pat
     if not path.is_file():
         problem = "is not a regular file; it may have to be read twice" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}.")
-    with path.open("rb") as file:
-        start = file.read(8)
-    if not start.startswith(GZIP_MAGIC):
-        return path, start
-    try:
-        with gzip.open(path) as packed:
-            start = packed.read(8)
-            if not start.startswith(magics):
-                return path, start
-            with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
-                copy.write(start)
-                shutil.copyfileobj(packed, copy)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is truncated or damaged ({first_line(error)}).") from error
+    with open_bytes(path) as (content, raw):
+        start = content.read(START_BYTES)
+        if not start.startswith(WORKBOOK_MAGICS):
+            refuse_other_files(path, start)
+        if content is raw or not start.startswith(magics):
+            return path, start
+        with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
+            copy.write(start)
+            shutil.copyfileobj(content, copy)
     return Path(copy.name), start
 
 
-def is_parquet(path: Path, scratch: Path) -> bool:
-    return path.suffix.lower() == ".parquet" or _unpacked(path, scratch, ())[1].startswith(_PARQUET_MAGICS)
+def _is_parquet(path: Path, start: bytes) -> bool:
+    return path.suffix.lower() == ".parquet" or start.startswith(_PARQUET_MAGICS)
+
+
+def is_text(path: Path, scratch: Path) -> bool:
+    start = _unpacked(path, scratch, ())[1]
+    return not (_is_parquet(path, start) or start.startswith((NPY_MAGIC, *WORKBOOK_MAGICS)))
 
 
 def map_if_array(path: Path, scratch: Path) -> np.ndarray | None:
@@ -57,6 +59,13 @@ def open_table(path: Path, scratch: Path, expected: Expectation) -> Table:
     stored_at, start = _unpacked(path, scratch, _PARQUET_MAGICS)
     if start.startswith(NPY_MAGIC):
         raise InputError(f"{path} is a NumPy array, but a table is needed here; save it in an .npz file or as CSV.")
-    if is_parquet(path, scratch):
+    if is_workbook(path, start):
+        return WorkbookTable(path, scratch, expected)
+    refuse_other_files(path, start)
+    if _is_parquet(path, start):
         return ParquetTable(path, stored_at, expected)
+    if _JSON_OBJECT.match(start):
+        raise InputError(f"{path} is JSON, but a table is needed here; save it as CSV.")
+    if expected.sheet is not None:
+        raise InputError(f"--sheet goes only with a workbook or a .mat file, which {path} is not.")
     return TextTable(path, expected)

@@ -33,6 +33,11 @@ class Expectation:
     least_columns: int = 1
     delimiter: str | None = None
     decimal: str | None = None
+    encoding: str | None = None
+    holds: str = "data"
+    """What the table is for, such as `edges` or `nodes`. A workbook's sheet of that name is the one to read."""
+    sheet: str | None = None
+    warn: Callable[[str], None] = lambda warning: None
 
 
 class Chunk(NamedTuple):
@@ -60,7 +65,10 @@ class Table:
     """After a pass over a text table: the lines below its header, blank ones included."""
 
     def chunks(self, columns: Sequence[int]) -> Iterator[Chunk]:
-        """The data rows. Text comes without surrounding spaces; blank rows are left out."""
+        """The data rows. Text comes without surrounding spaces; blank rows are left out.
+
+        A first pass names the columns of ids first, since ids are checked more strictly than other text.
+        """
         raise NotImplementedError
 
     def description(self) -> str:

@@ -1,71 +1,29 @@
 """A text file's characters and records, whatever its compression, encoding and line ends."""
 
-import codecs
 import contextlib
 import csv
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fast_trainer.core._errors import InputError, first_line
+from fast_trainer.core._errors import InputError
+from fast_trainer.importers.tables._encoding import MAX_LINE_CHARS, TextEncoding, find_encoding, open_bytes, undecodable
 
-MAX_LINE_CHARS = 16 << 20
 WHITESPACE = " "
 """As a delimiter: any run of spaces and tabs."""
-GZIP_MAGIC = b"\x1f\x8b"
-
-_FALLBACK = "fast-trainer-windows-1252"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "a workbook; save it as CSV",
-    b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
-    b"BZh91AY": "compressed with bzip2; unpack it, or use gzip",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
-}
 _COMMENT = re.compile(r"\s*[#%]([\s#%]|$)")
 
-
-def _as_windows_1252(error: Any) -> tuple[str, int]:
-    byte = error.object[error.start : error.start + 1]
-    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
-
-
-codecs.register_error(_FALLBACK, _as_windows_1252)
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
 
 
-def _encoding(path: Path, start: bytes) -> str:
-    for magic, problem in _OTHER_FORMATS.items():
-        if start.startswith(magic):
-            raise InputError(f"{path} is {problem}.")
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    for zeros, encoding in ((start[1::2], "utf-16-le"), (start[::2], "utf-16-be")):
-        if len(zeros) > 1 and zeros.count(0) > len(zeros) / 2:
-            return encoding
-    return "utf-8-sig"
-
-
 class TextStream:
-    """Line ends come out as `\\n`. Bytes that are not UTF-8 are read as Windows-1252."""
+    """A text stream gives a file's characters, with every line end as `\\n`."""
 
-    def __init__(self, path: Path, raw: io.BufferedReader) -> None:
-        self.path, self._raw = path, raw
-        binary: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
-        encoding = _encoding(path, binary.peek(512)[:512])
-        self._text = io.TextIOWrapper(binary, encoding, _FALLBACK if encoding == "utf-8-sig" else "strict")
+    def __init__(self, path: Path, text: io.TextIOWrapper, raw: io.BufferedReader) -> None:
+        self.path, self._text, self._raw = path, text, raw
 
     @property
     def bytes_read(self) -> int:
@@ -90,12 +48,13 @@ class TextStream:
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextStream]:
+def open_text(path: Path, encoding: TextEncoding | None = None) -> Iterator[TextStream]:
+    encoding = encoding or find_encoding(path)
     try:
-        with path.open("rb") as raw:
-            yield TextStream(path, raw)
-    except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
-        raise InputError(f"{path} is truncated or damaged ({first_line(error)}).") from error
+        with open_bytes(path) as (content, raw):
+            yield TextStream(path, io.TextIOWrapper(content, encoding.name, encoding.errors), raw)
+    except UnicodeError as error:
+        raise undecodable(path, encoding) from error
 
 
 class Record(NamedTuple):

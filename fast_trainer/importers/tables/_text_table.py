@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fast_trainer.core._errors import InputError
+from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.importers.tables._cells import mask_of
+from fast_trainer.importers.tables._encoding import find_encoding
 from fast_trainer.importers.tables._layout import find_layout
 from fast_trainer.importers.tables._table import Chunk, Expectation, Table
 from fast_trainer.importers.tables._text_stream import (
@@ -46,11 +47,22 @@ def _head(stream: TextStream) -> list[str]:
     return lines
 
 
+def _beyond_ascii(column: pa.Array) -> str:
+    """Returns the first cell that is not ASCII, or the empty text."""
+    row = pc.index(pc.string_is_ascii(column), False).as_py()
+    return column[row].as_py() if row >= 0 else ""
+
+
 class TextTable(Table):
     """A table in a delimited text file."""
 
-    def __init__(self, path: Path, expected: Expectation) -> None:
-        with open_text(path) as stream:
+    _may_have_stray_quotes = True
+
+    def __init__(self, path: Path, expected: Expectation, stored_at: Path | None = None) -> None:
+        """`stored_at` is where the text lies, if it was copied out of `path`."""
+        self._stored_at, self._expected = stored_at or path, expected
+        self._encoding = find_encoding(self._stored_at, expected.encoding)
+        with open_text(self._stored_at, self._encoding) as stream:
             head = _head(stream)
         self._layout = layout = find_layout(path, head, expected)
         self.path, self.has_header, self.decimal = path, layout.header is not None, layout.decimal
@@ -59,11 +71,19 @@ class TextTable(Table):
         self._header_line = head[layout.lines_before_data - 1] if self.has_header else None
         self._num_comments = sum(map(is_comment, head[: layout.lines_before_data]))
         self._num_later_comments = 0
+        self._is_checked = self._has_warned_of_quotes = False
+        if layout.header:
+            self._check_quotes(layout.lines_before_data - "".join(layout.header).count("\n"), layout.header, ())
+        if layout.doubtful_number:
+            expected.warn(
+                f"{path} has semicolons, and numbers such as {layout.doubtful_number} were read as fractions; "
+                "if the point marks thousands, remove it from the file; if not, --decimal . ends this warning"
+            )
 
     def description(self) -> str:
         layout, comments = self._layout, self._num_comments + self._num_later_comments
         facts = [
-            f"separated by {_DELIMITER_NAMES.get(layout.delimiter, layout.delimiter)}" if layout.width > 1 else "",
+            self._form(),
             "with a header" if self.has_header else "no header",
             "decimal commas" if self.decimal == "," else "",
             f"{layout.num_titles} title line(s) skipped" if layout.num_titles else "",
@@ -73,9 +93,11 @@ class TextTable(Table):
 
     def chunks(self, columns: Sequence[int]) -> Iterator[Chunk]:
         reader = RecordReader(self.path, self._layout.delimiter)
+        wants_sample = bool(self._encoding.doubtful_line) and not self._is_checked
+        samples = [""] * len(columns)
         with (
-            open_text(self.path) as stream,
-            progress_bar(f"reading {self.path.name}", self.path.stat().st_size, "B") as bar,
+            open_text(self._stored_at, self._encoding) as stream,
+            progress_bar(f"reading {self.path.name}", self._stored_at.stat().st_size, "B") as bar,
         ):
             reader.lines_read = sum(1 for _ in islice(stream.lines(), self._layout.lines_before_data))
             while block := stream.block(_BLOCK_CHARS):
@@ -86,11 +108,20 @@ class TextTable(Table):
                     chunk = Chunk(regular, reader.lines_read + 1 + np.arange(len(regular[0])))
                     reader.lines_read += len(chunk.lines)
                 bar.update(stream.bytes_read - bar.n)
+                if wants_sample and not block.isascii():
+                    samples = [old or _beyond_ascii(new) for old, new in zip(samples, chunk.columns, strict=True)]
                 if len(chunk.lines):
                     yield chunk
+        if wants_sample:
+            self._expected.warn(self._encoding.warning(self.path, next(filter(None, samples), "")))
+        self._is_checked = True
         self._num_later_comments = reader.num_comments
         has_top = self.has_header or self._layout.num_titles or self._num_comments
         self.body_lines = range(self._layout.lines_before_data + 1 if has_top else 1, reader.lines_read + 1)
+
+    def _form(self) -> str:
+        delimiter = self._layout.delimiter
+        return f"separated by {_DELIMITER_NAMES.get(delimiter, delimiter)}" if self._layout.width > 1 else ""
 
     def _parse_regular(self, block: str, columns: Sequence[int]) -> list[pa.Array] | None:
         """None unless each line is one row of the table's width, so that both readers would agree."""
@@ -131,7 +162,10 @@ class TextTable(Table):
         elif '"' in block:
             signs.append(f"{self._layout.delimiter} ")
         last_line = block[block.rfind("\n", 0, -1) + 1 :]
-        return ('"' in last_line and self._leaves_quote_open(last_line)) or any(map(f"\n{block}".__contains__, signs))
+        if '"' in last_line and self._leaves_quote_open(last_line):
+            return True
+        # One character is found many times faster than several, and most signs hold one that the block lacks.
+        return any(map(f"\n{block}".__contains__, (sign for sign in signs if all(c in block for c in set(sign)))))
 
     def _leaves_quote_open(self, line: str) -> bool:
         try:
@@ -144,6 +178,7 @@ class TextTable(Table):
         width, header = self._layout.width, self._layout.header
         cells_of_column: list[list[str]] = [[] for _ in columns]
         lines = []
+        id_columns = columns[: self._expected.least_columns]
         for line, cells in records:
             if len(cells) != width and (len(cells) < width or any(cells[width:])):
                 if cells[0].startswith(("#", "%")):
@@ -153,7 +188,26 @@ class TextTable(Table):
                     "complete the row, or quote cells that hold the delimiter."
                 )
             if header is None or cells[0] != header[0] or cells[:width] != header:
+                if not self._is_checked and "\n" in "".join(cells):
+                    self._check_quotes(line, cells, id_columns)
                 lines.append(line)
                 for kept, column in zip(cells_of_column, columns, strict=True):
                     kept.append(cells[column])
         return Chunk([pa.array(kept, pa.large_string()) for kept in cells_of_column], np.array(lines, np.int64))
+
+    def _check_quotes(self, line: int, cells: list[str], id_columns: Sequence[int]) -> None:
+        """Looks for rows that two stray quotes have made into one cell. Only text that is no id may mean that."""
+        for column, cell in enumerate(cells):
+            if "\n" not in cell or not self._may_have_stray_quotes:
+                continue
+            rows = list(filter(str.strip, cell.split("\n")))
+            if self._layout.delimiter == WHITESPACE:
+                num_delimiters = len(cell.split()) - len(rows)
+            else:
+                num_delimiters = cell.count(self._layout.delimiter)
+            problem = f'{self.place(line)}: a quote (") makes {len(rows)} lines into the one cell {shown(cell)}'
+            if column in id_columns and num_delimiters >= max(self._layout.width - 1, 1):
+                raise InputError(f'{problem}; remove the quotes, or put each such id in quotes, with its own as "".')
+            if num_delimiters == (len(cells) - 1) * (len(rows) - 1) and not self._has_warned_of_quotes:
+                self._has_warned_of_quotes = True
+                self._expected.warn(f"{problem}; if those are rows, remove the quotes")
