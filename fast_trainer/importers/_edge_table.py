@@ -31,6 +31,7 @@ class EdgeTable:
             header_flag="edge-header",
             is_known_id=None if index.origin is None else index.__contains__,
             least_columns=2,
+            holds="edges",
         )
         self._weight = table.columns(config.weight_column, "--weight-column")[:1]
         self._ends = end_columns(table, self._weight, job)

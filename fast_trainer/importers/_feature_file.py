@@ -21,9 +21,8 @@ from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._keyed_rows import KeyedRows
 from fast_trainer.importers._node_file import NodeFile
 from fast_trainer.importers.tables._cells import numbers_only
-from fast_trainer.importers.tables._open import is_parquet, map_if_array
+from fast_trainer.importers.tables._open import is_text, map_if_array
 from fast_trainer.importers.tables._table import Chunk
-from fast_trainer.importers.tables._text_stream import open_text
 
 MAX_JSON_CHARS = 256 << 20
 
@@ -63,12 +62,12 @@ def open_features(path: Path, job: ImportJob, ids: IdColumnFinder) -> FeatureFil
     array = map_if_array(path, job.scratch)
     if array is not None:
         return _ArrayFeatures(path, array, job)
-    is_json = not is_parquet(path, job.scratch) and _is_json(path)
+    is_json = is_text(path, job.scratch) and _is_json(path, job)
     return _ActiveColumns(path, job) if is_json else _TableFeatures(path, job, ids)
 
 
-def _is_json(path: Path) -> bool:
-    with open_text(path) as stream:
+def _is_json(path: Path, job: ImportJob) -> bool:
+    with job.open_text(path, warns=False) as stream:
         return stream.read(4096).lstrip().startswith(("{", "["))
 
 
@@ -101,7 +100,7 @@ class _TableFeatures(FeatureFile):
 
     def __init__(self, path: Path, job: ImportJob, ids: IdColumnFinder) -> None:
         super().__init__(path, job)
-        self._table = table = job.open_table(path, ids.names, names_an_id)
+        self._table = table = job.open_table(path, ids.names, names_an_id, holds="features")
         id_column = ids.of_features(table, is_only_file=job.config.nodes is None and job.config.labels is None)
         self._columns = [c for c in range(len(table.names)) if c != id_column and not table.is_row_counter(c)]
         if not self._columns:
@@ -168,7 +167,7 @@ class _ActiveColumns(FeatureFile):
 
     def __init__(self, path: Path, job: ImportJob) -> None:
         super().__init__(path, job)
-        document = _load_json(path)
+        document = _load_json(path, job)
         if isinstance(document, tuple):
             self.keys = pa.array([key.strip().encode(errors="replace") for key, _ in document], pa.large_string())
         lists = document if self.keys is None else [value for _, value in document]
@@ -218,12 +217,12 @@ def _is_flat(value: Any) -> bool:
     return not any(isinstance(item, list | tuple) for item in items)
 
 
-def _load_json(path: Path) -> Any:
+def _load_json(path: Path, job: ImportJob) -> Any:
     """Reads a JSON file. An object comes back as a tuple of its pairs, so that a repeated key is not lost."""
     too_large = InputError(f"{path} is over {MAX_JSON_CHARS >> 20} MB, the limit for JSON; save the features as .npy.")
     if path.stat().st_size > 4 * MAX_JSON_CHARS:
         raise too_large
-    with open_text(path) as stream:
+    with job.open_text(path) as stream:
         text = stream.read(MAX_JSON_CHARS + 1)
     if len(text) > MAX_JSON_CHARS:
         raise too_large

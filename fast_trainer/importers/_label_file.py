@@ -62,7 +62,7 @@ class LabelFile(NodeFile):
 
     def _read_table(self, ids: IdColumnFinder) -> tuple[Labels | None, int]:
         job, config = self._job, self._job.config
-        table = job.open_table(self.path, (config.label_column, *ids.names), _is_label_header)
+        table = job.open_table(self.path, (config.label_column, *ids.names), _is_label_header, holds="labels")
         self._line_word = table.line_word
         chosen = table.columns(config.label_column, "--label-column")
         id_column = ids.of_labels(table, chosen)

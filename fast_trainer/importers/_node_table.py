@@ -42,6 +42,7 @@ class NodeTable:
             names_an_id,
             header=config.node_header,
             header_flag="node-header",
+            holds="nodes",
         )
         self._label_columns = table.columns(label_column, "--label-column")
         self._split_columns = table.columns(config.split_column, "--split-column")[:1]
