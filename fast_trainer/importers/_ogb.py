@@ -25,9 +25,11 @@ from fast_trainer.data._splits import STANDARD_SPLITS, checked_splits
 from fast_trainer.importers._archive import NpzArchive, unpack
 from fast_trainer.importers._download import download
 from fast_trainer.importers._job import ImportJob, add_numbered_edges
+from fast_trainer.importers._torch_file import load_torch_file, split_dict
 
 _Facts = dict[str, str]
 _BLOCK_BYTES = 16 << 20
+_SPLIT_DICT = "split_dict.pt"
 
 
 def _catalogue() -> dict[str, _Facts]:
@@ -193,13 +195,29 @@ def _incident_means(edges: np.ndarray, edge_features: np.ndarray, num_nodes: int
 def _splits(folder: Path, facts: _Facts, job: ImportJob) -> Iterator[tuple[str, np.ndarray]]:
     present = sorted(path.name for path in folder.iterdir() if path.is_dir()) if folder.is_dir() else []
     name = job.config.split_name or (present[0] if len(present) == 1 else facts.get("split"))
-    if job.config.random_split is not None or not (present or job.config.split_name):
+    if job.config.random_split is not None:
+        return
+    if not (present or job.config.split_name):
+        if (folder / _SPLIT_DICT).exists():
+            job.notes.append(f"the split is {folder / _SPLIT_DICT}")
+            yield from _saved_splits(folder / _SPLIT_DICT)
         return
     if name is None or name not in present:
         raise InputError(f"{folder} holds the splits {present}; choose one with --split-name.")
     job.notes.append(f"the split is {shown(name)}")
+    has_lists = all(_text_file(folder / name, split).exists() for split in STANDARD_SPLITS)
+    if not has_lists and (folder / name / _SPLIT_DICT).exists():
+        yield from _saved_splits(folder / name / _SPLIT_DICT)
+        return
     for split in STANDARD_SPLITS:
         path = _text_file(folder / name, split)
         if not path.exists():
             raise InputError(f"{path} is missing; restore it, or pass --random-split.")
         yield split, _read_numbers(path, np.int64, job.scratch).reshape(-1)
+
+
+def _saved_splits(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    splits = split_dict(load_torch_file(path, required=True), path)
+    if not splits:
+        raise InputError(f"{path} holds no split; restore it, or pass --random-split.")
+    yield from splits.items()
