@@ -20,6 +20,8 @@ from fast_trainer.importers._salient import is_salient_folder, read_salient
 from fast_trainer.importers._subgraphs import is_elliptic2_folder, is_subgnn_folder, read_elliptic2, read_subgnn
 from fast_trainer.importers._synthetic import read_synthetic
 from fast_trainer.importers._tables import read_tables
+from fast_trainer.importers.graph_files._as_tables import read_graph_file
+from fast_trainer.importers.graph_files._formats import graph_format
 
 _NAMED_SOURCES: dict[str, Callable[[str, ImportJob], GraphData]] = {
     "ogb": read_ogb_by_name,
@@ -64,6 +66,8 @@ def _reader(source: str, config: ImportConfig) -> Callable[[ImportJob], GraphDat
         reader = partial(_folder_reader(path), path)
     elif path.suffix.lower() == ".npz":
         reader = partial(read_npz, path)
+    elif (form := graph_format(path)) is not None:
+        return partial(read_graph_file, path, form)
     else:
         return partial(read_tables, path)
     for option in EDGE_TABLE_OPTIONS:
