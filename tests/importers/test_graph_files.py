@@ -79,6 +79,7 @@ def test_other_files_join_a_matrix_by_its_own_numbers(importer, file):
     assert named_labels(importer(path, labels=from_one)) == list("abcd")
     assert "--first-id 0" in importer.refuses(path, labels=from_zero)
     assert "--first-id 0" in importer.refuses(path, "--label-column", "label", nodes=from_zero)
+    assert "--first-id 0" in importer.refuses(path, "--dangling", "add", labels=from_zero)
     dataset = importer(path, "--first-id", 0, labels=from_zero)
     assert (pairs(dataset), named_labels(dataset)) == ("01 20", list("abcd"))
 

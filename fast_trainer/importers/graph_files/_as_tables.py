@@ -28,7 +28,8 @@ def read_graph_file(path: Path, form: GraphFormat, job: ImportJob) -> GraphData:
     ids_are = f"the ids in {path} are {contents.ids_are}"
     job.notes.append(ids_are + ("; its edges have no direction, so each counts both ways" * contents.undirected))
     if form.name in _MATRICES:
-        options |= {"first_id": None, "sheet": None if form.name == "MATLAB" else config.sheet}
+        options["sheet"] = None if form.name == "MATLAB" else config.sheet
+        options["first_id"] = config.first_id if config.features or config.labels else None
         ids_are += " (if your other files count from 0, pass --first-id 0)" * (config.first_id is None)
     pyarrow.parquet.write_table(contents.edges, edges)
     if config.nodes is None:
@@ -50,6 +51,11 @@ def read_graph_file(path: Path, form: GraphFormat, job: ImportJob) -> GraphData:
         raise InputError(f"Check the ids first: {ids_are}. {message}" if is_join else message) from error
     for messages in (job.notes, job.warnings):
         messages[:] = [_reworded(message, wording) for message in messages]
+    if form.name in _MATRICES and config.first_id is None and pc.equal(_ids(data), "0").true_count:
+        raise InputError(
+            f"{path} counts its nodes from 1, but another file has the id 0; pass --first-id 0 if that file counts "
+            "from 0, or --first-id 1 if 0 is one more node."
+        )
     if config.nodes is not None:
         _check_all_listed(contents, data, ids_are, job)
     return data
@@ -62,15 +68,13 @@ def _options(contents: Contents, config: ImportConfig) -> dict[str, Any]:
         options |= {"source_column": "source", "target_column": "target"}
     if contents.categories:
         options["categorical_columns"] = ",".join(filter(None, (*contents.categories, config.categorical_columns)))
-    if config.nodes is None and config.labels is None:
-        options["id_column"] = "id"
     return options
 
 
 def _node_table(contents: Contents, config: ImportConfig) -> pa.Table:
-    """Returns the nodes. With `--labels`, `--id-column` is about that file, so these ids take the same name."""
+    """Returns the nodes. Their ids take the name in `--id-column`, which may be about another file."""
     nodes, wanted = contents.nodes, config.id_column
-    if wanted is None or config.labels is None:
+    if wanted is None:
         return nodes
     others = [f"{name}_attribute" if name == wanted else name for name in nodes.column_names[1:]]
     return nodes.rename_columns([wanted, *others])
@@ -82,11 +86,15 @@ def _reworded(message: str, wording: dict[str, str]) -> str:
     return message
 
 
+def _ids(data: GraphData) -> pa.Array:
+    assert data.nodes.ids is not None
+    return to_arrow(data.nodes.ids)
+
+
 def _check_all_listed(contents: Contents, data: GraphData, ids_are: str, job: ImportJob) -> None:
     """Reports the file's nodes that `--nodes` lacks. The table importer sees only those that have an edge."""
-    assert data.nodes.ids is not None
     ids = pc.utf8_trim_whitespace(contents.nodes.column(0).cast(pa.large_string()))
-    absent = ids.filter(pc.invert(pc.is_in(ids, to_arrow(data.nodes.ids))))
+    absent = ids.filter(pc.invert(pc.is_in(ids, _ids(data))))
     if len(absent):
         problem = f"{job.config.nodes} lacks {len(absent):,} node(s), the first being {shown(absent[0].as_py())}"
         if job.config.dangling == "error":

@@ -83,7 +83,11 @@ def from_records(
     if id_attribute is not None:
         ids, ids_are = columns.pop(id_attribute).to_pylist(), f"the attribute {shown(id_attribute)}"
         edges = _renamed(path, edges, keys, ids, ids_are)
-        if (job.config.nodes or job.config.labels) and ids != keys and not set(ids).isdisjoint(keys):
+        if (
+            (job.config.nodes or job.config.labels or job.config.features)
+            and ids != keys
+            and not set(ids).isdisjoint(keys)
+        ):
             job.warnings.append(f"other files are joined to {path} by {ids_are}, and not by its own numbers")
 
     undirected = not any(edge.is_directed for edge in edges)
@@ -103,6 +107,8 @@ def _chosen_id(names: list[str], job: ImportJob) -> str | None:
     for name in names:
         if plain_name(name) == plain_name(config.id_column):
             return name
+    if config.features is not None:
+        return None
     raise InputError(f"--id-column is {shown(config.id_column)}, but the nodes have only {shown(names)}.")
 
 

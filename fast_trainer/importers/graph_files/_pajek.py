@@ -18,6 +18,7 @@ from fast_trainer.importers.graph_files._contents import Contents, Edge, from_re
 from fast_trainer.importers.graph_files._source import blaming, text_blocks
 
 MOST_UNLISTED_VERTICES = 1_000_000
+_LINES_PER_CALL = 10_000
 _NUMBER = r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?"
 _EDGE = re.compile(rf"[0-9]++\s++[0-9]++(?:\s++{_NUMBER})?(?:\s++[A-Za-z_\"].*)?")
 _VERTEX = re.compile(rf'([0-9]++)(?:\s++("(?:[^"\\]|\\.)*+"|[^\s"]++)((?:\s++{_NUMBER}(?!\S))*+)(\s++[A-Za-z_].*)?)?')
@@ -70,7 +71,8 @@ class _PajekReader:
         elif kind == "vertices":
             self._add_vertices(section)
         elif kind in ("arcs", "edges"):
-            self.edges += self._listed_edges(section)
+            for start in range(0, len(section.rows), _LINES_PER_CALL):
+                self.edges += self._listed_edges(section._replace(rows=section.rows[start : start + _LINES_PER_CALL]))
         elif kind in ("arcslist", "edgeslist"):
             for line, text in section.rows:
                 source, *targets = (self._vertex(line, word) for word in text.split())
