@@ -75,7 +75,7 @@ class EdgeTable:
             source, target = map(table.label, self._ends)
             self._job.warnings.append(
                 f"{shared:,} id(s) of {table.path} are in both {source} and {target}, and each became one node; "
-                f"if these are different kinds of thing, put a letter before every id of {target}, in every file"
+                "if these are different kinds of thing, name them with --source-type and --target-type"
             )
 
     def _add(self, chunk: Chunk, unknown: UnknownIds) -> None:

@@ -72,7 +72,7 @@ def test_choosing_the_source_keeps_the_named_target(importer):
 @pytest.mark.parametrize("header", ["userId,movieId", "user,item", "shop_id,city_id", ":START_ID(A),:END_ID(B)"])
 def test_ids_shared_by_different_things_earn_a_warning(cli, importer, header):
     assert importer(f"{header}\n1,1\n1,2\n2,3\n").num_nodes == 3
-    assert "2 id(s)" in cli.warnings
+    assert "2 id(s)" in cli.warnings and "--source-type" in cli.warnings
     assert (importer(f"{header}\n1,m1\n1,m2\n2,m3\n").num_nodes, cli.warnings) == (5, "")
 
 

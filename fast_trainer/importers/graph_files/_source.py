@@ -1,9 +1,7 @@
 """A graph file's bytes or text, up to its reader's size limit."""
 
 import contextlib
-import gzip
 import shutil
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,23 +9,20 @@ from typing import Any
 from fast_trainer.core._errors import InputError, first_line
 from fast_trainer.core._files import check_room
 from fast_trainer.importers._job import ImportJob
-from fast_trainer.importers.tables._text_stream import GZIP_MAGIC, open_text
+from fast_trainer.importers.tables import _encoding
 
 BLOCK_BYTES = 1 << 20
 
 
 def is_gzipped(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
+        return file.read(2) == _encoding.GZIP_MAGIC
 
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    try:
-        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
-            yield file
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is truncated or damaged ({first_line(error)}).") from error
+    with _encoding.open_bytes(path) as (content, _):
+        yield content
 
 
 def too_large(path: Path, format_name: str, limit: int) -> InputError:
@@ -60,7 +55,7 @@ def unpacked(path: Path, size: int, job: ImportJob) -> Path:
 
 def text_blocks(path: Path, job: ImportJob) -> Iterator[str]:
     """Yields the file's text in blocks of whole lines."""
-    with open_text(path) as stream:
+    with job.open_text(path) as stream:
         yield from iter(lambda: stream.block(BLOCK_BYTES), "")
 
 
