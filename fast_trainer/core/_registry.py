@@ -1,6 +1,7 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from fast_trainer.core._errors import InputError, first_line, shown
 
 T = TypeVar("T", bound=Callable[..., Any])
 PLUGIN_PREFIX = "_fast_trainer_plugin_"
+_UNPICKLER = "torch.serialization"
+"""`torch.load` imports the modules that a stored object names, on behalf of its caller."""
 
 
 class _UserModules:
@@ -33,12 +36,20 @@ class _UserModules:
             sys.meta_path.append(self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        callers = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None))
-        if path is not None or (name not in self.names and self.names.isdisjoint(callers)):
+        if path is not None or not (name in self.names or _importing_package() in self.names):
             return None
         if spec := PathFinder.find_spec(name, self._folders):
             self.names.add(name)
         return spec
+
+
+def _importing_package() -> str | None:
+    """Names the package whose code asks for the current import. A library that a plug-in calls is not the plug-in."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if module != __name__ and (package := module.partition(".")[0]) != "importlib" and module != _UNPICKLER:
+            return package
+    return None
 
 
 _USER_MODULES = _UserModules()

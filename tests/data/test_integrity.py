@@ -1,5 +1,6 @@
 """A dataset's damage is found, and replacing or changing a dataset loses nothing silently."""
 
+import argparse
 import json
 import shutil
 import signal
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 import fast_trainer as ft
-from tests.helpers import ROOT, needs_linux, partitioned, random_dataset
+from fast_trainer.cli import _info
+from tests.helpers import ROOT, needs_linux, partitioned, random_dataset, write_subgraphs
 
 RELEASED = ROOT / "tests" / "fixtures" / "version-1"
 
@@ -18,7 +20,8 @@ RELEASED = ROOT / "tests" / "fixtures" / "version-1"
 def flip(path, position):
     content = bytearray(path.read_bytes())
     content[position] ^= 1
-    path.write_bytes(content)
+    with path.open("r+b") as file:
+        file.write(content)
 
 
 @pytest.fixture
@@ -38,6 +41,19 @@ def test_info_names_the_file_with_a_changed_byte(cli, parts):
         for position in (0, 100, min(128, path.stat().st_size - 2), -1):
             flip(path, position)
             assert f"a change in {path.relative_to(parts)}." in cli.refuses("info", parts)
+            flip(path, position)
+    cli("info", parts)
+
+
+@pytest.mark.parametrize("kind", ["nodes", "subgraphs"])
+def test_a_change_of_any_byte_in_any_array_is_found(cli, parts, tmp_path, kind):
+    if kind == "subgraphs":
+        cli("import", write_subgraphs(tmp_path / "source", 10, 5), "--out", parts, "--overwrite")
+    for path in parts.rglob("*.npy"):
+        for position in range(path.stat().st_size):
+            flip(path, position)
+            with pytest.raises(ft.InputError, match=f"a change in {path.relative_to(parts)}"):
+                _info.run(argparse.Namespace(dataset=parts, json=True))
             flip(path, position)
     cli("info", parts)
 

@@ -138,7 +138,7 @@ class _Prediction:
             raise InputError(
                 "The pipeline was built in Python; name a function that builds it with --model file.py:name."
             )
-        if self._config.model is None:
+        if self._config.model in (None, PIPELINE):
             stored = {"model": self._trained.model, "pipeline": self._trained.pipeline}
             self._job.lead(lambda: self._run.announce_code(stored))
         weights, facts = self._job.lead(lambda: load_tensors(self._run.weights))

@@ -89,11 +89,13 @@ class Probe:
         degrees = drawn * (1 + torch.arange(_NODES) % 3)
         indptr = torch.cat([drawn.new_zeros(1), drawn[:num_dst].cumsum(0)])
         num_edges = int(indptr[-1])
+        edge_ids = torch.arange(num_edges) % max(1, self._num_edges)
         extras = {
             "src_id": n_id,
             "src_degree": degrees,
             "dst_degree": degrees[:num_dst],
-            "e_id": torch.arange(num_edges) % max(1, self._num_edges),
+            "e_id": edge_ids,
+            "original_e_id": edge_ids,
             "edge_weight": (0.5 + _scattered(num_edges, layer, 7) / 4).float(),
             "gcn_norm": (degrees + 1).float().rsqrt(),
             "gcn_loop_weight": torch.ones(_NODES, dtype=torch.float32),
