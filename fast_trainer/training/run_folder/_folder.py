@@ -234,8 +234,8 @@ class RunFolder(TrialFolder):
         for name in changed:
             if name not in free:
                 raise InputError(
-                    f"{self.path} was started with {flag_name(name)} {shown(before.get(name))}, not {shown(now[name])}; "
-                    "resume with that, or pass --overwrite in place of --resume."
+                    f"{self.path} was started with {flag_name(name)} {shown(before.get(name))}, "
+                    f"not {shown(now[name])}; resume with that, or pass --overwrite in place of --resume."
                 )
         return set(changed)
 
