@@ -25,31 +25,32 @@ class _UserModules:
     """
 
     def __init__(self) -> None:
-        self.names: set[str] = set()
-        """The top-level modules that the user named, or that those imported from their folders."""
+        self.origins: dict[str, str] = {}
+        """For each top-level module of the user's, the plug-in that led to it. A plug-in is its own origin."""
         self._folders: list[str] = []
 
     def allow(self, name: str, folder: Path) -> None:
-        self.names.add(name)
+        self.origins[name] = name
         self._folders = list(dict.fromkeys([str(folder), *self._folders]))
         if self not in sys.meta_path:
             sys.meta_path.append(self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if path is not None or not (name in self.names or _importing_package() in self.names):
+        origin = self.origins.get(_importing_package()) or self.origins.get(name)
+        if path is not None or origin is None:
             return None
         if spec := PathFinder.find_spec(name, self._folders):
-            self.names.add(name)
+            self.origins[name] = origin
         return spec
 
 
-def _importing_package() -> str | None:
+def _importing_package() -> str:
     """Names the package whose code asks for the current import. A library that a plug-in calls is not the plug-in."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module = str(frame.f_globals.get("__name__"))
         if module != __name__ and (package := module.partition(".")[0]) != "importlib" and module != _UNPICKLER:
             return package
-    return None
+    return ""
 
 
 _USER_MODULES = _UserModules()
@@ -119,23 +120,24 @@ def absolute_name(name: str, seen_from: Path = Path()) -> str:
 def plugin_files(pickled: bytes) -> list[Path]:
     """Returns the plug-in files that another process must run before it can unpickle `pickled`."""
     loaded = [(name, module) for name, module in list(sys.modules.items()) if name.startswith(PLUGIN_PREFIX)]
-    # A class may also come from a file that a plug-in imported from its folder.
-    needs_all = any(name.encode() in pickled for name in _USER_MODULES.names if not name.startswith(PLUGIN_PREFIX))
-    return [Path(str(module.__file__)) for name, module in loaded if needs_all or name.encode() in pickled]
+    needed = {origin for name, origin in _USER_MODULES.origins.items() if name.encode() in pickled}
+    return [Path(str(module.__file__)) for name, module in loaded if name in needed]
 
 
 def run_file(path: Path) -> ModuleType:
     """Imports a Python file as a module. It runs again only if its content has changed."""
-    module_name = f"{PLUGIN_PREFIX}{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
+    source = path.read_bytes()
+    module_name = f"{PLUGIN_PREFIX}{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
     if module_name in sys.modules:
         return sys.modules[module_name]
     spec = importlib.util.spec_from_file_location(module_name, path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     # As for a script, the files beside it can be imported.
     _USER_MODULES.allow(module_name, path.parent)
     try:
-        spec.loader.exec_module(module)
+        # Python's cached bytecode misses an edit that keeps the file's size and second.
+        exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
     except BaseException:
         del sys.modules[module_name]
         raise

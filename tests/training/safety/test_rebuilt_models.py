@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -43,6 +44,15 @@ def test_a_model_that_reads_the_users_edge_positions_is_checked_too(cli, tmp_pat
     (tmp_path / "net.py").write_text(reading)
     cli("train", "data", "--out", "run", *QUICK, "--model", "net.py:Net")
     (tmp_path / "net.py").write_text(reading.replace('"mean"', '"sum"'))
+    assert "not the one that was trained" in cli.refuses("predict", "run", "--out", "out.csv")
+
+
+def test_an_edit_that_keeps_a_files_size_and_time_is_not_missed(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    cli("train", "data", "--out", "run", *QUICK, "--model", "net.py:Net")
+    written = (tmp_path / "net.py").stat().st_mtime_ns
+    (tmp_path / "net.py").write_text(NET.replace('"mean"', '"amax"'))
+    os.utime(tmp_path / "net.py", ns=(written, written))
     assert "not the one that was trained" in cli.refuses("predict", "run", "--out", "out.csv")
 
 
@@ -87,10 +97,10 @@ def test_a_models_file_imports_its_neighbours_but_the_libraries_that_it_calls_do
     (installed / "curious.py").write_text("try:\n    import stray\nexcept ImportError:\n    pass")
     monkeypatch.syspath_prepend(installed)
     (tmp_path / "stray.py").write_text("open('ran', 'w').close()")
-    (tmp_path / "neighbour.py").write_text(NET)
-    (tmp_path / "pickled.py").write_text("class Stored:\n    pass")
-    stored = "import sys, torch, pickled\ntorch.save(pickled.Stored(), 'stored.pt')\ndel sys.modules['pickled']\n"
-    loading = "torch.load('stored.pt', weights_only=False)\nimport curious\nfrom neighbour import Net"
+    (tmp_path / "net_beside.py").write_text(NET)
+    (tmp_path / "my_types.py").write_text("class Stored:\n    pass")
+    stored = "import sys, torch, my_types\ntorch.save(my_types.Stored(), 'stored.pt')\ndel sys.modules['my_types']\n"
+    loading = "torch.load('stored.pt', weights_only=False)\nimport curious\nfrom net_beside import Net"
     (tmp_path / "net.py").write_text(stored + loading)
     cli("train", "data", "--out", "run", *QUICK, "--model", "net.py:Net")
     assert not (tmp_path / "ran").exists()
