@@ -46,7 +46,7 @@ class ColumnValues:
         """Whether there are words other than booleans, and at least as many of them as numbers."""
         numbers, is_word = self._parsed
         words = np.count_nonzero(is_word & np.isnan(as_booleans(self.texts))) if is_word.any() else 0
-        return bool(words >= max(1, np.count_nonzero(~np.isnan(numbers))))
+        return bool(words > 0 and words >= np.count_nonzero(~np.isnan(numbers)))
 
     @property
     def has_fractions(self) -> bool:

@@ -38,7 +38,7 @@ def read_graph_file(path: Path, form: GraphFormat, job: ImportJob) -> GraphData:
     elif unused := contents.nodes.column_names[1:]:
         job.notes.append(f"--nodes takes the place of the node attributes in {path}: {shown(unused)}")
 
-    wording = {}
+    wording: dict[str, str] = {}
     for staged, noun in ((edges, "edge"), (nodes, "node")):
         wording |= {f"{staged} (Parquet)": f"{path} ({form.name})", f"{staged}, row": f"{path}, {noun} number"}
         wording[str(staged)] = str(path)

@@ -43,7 +43,7 @@ class LossModule(nn.Module):
 
     def probed(self) -> dict[str, Any] | None:
         """Returns what to store with the weights, so that a rebuilt model can prove to be this one."""
-        return self.probe and self.probe.taken(self)
+        return None if self.probe is None else self.probe.taken(self)
 
     def check_probe(self, stored: dict[str, Any] | None, cure: str) -> None:
         if self.probe is not None and stored is not None:
