@@ -68,7 +68,8 @@ def open_features(path: Path, job: ImportJob, ids: IdColumnFinder) -> FeatureFil
 
 def _is_json(path: Path, job: ImportJob) -> bool:
     with job.open_text(path, warns=False) as stream:
-        return stream.read(4096).lstrip().startswith(("{", "["))
+        start = stream.read(4096).lstrip()
+    return start.startswith(("{", "[")) or (path.suffix.lower() == ".json" and "{" in start)
 
 
 class _ArrayFeatures(FeatureFile):
@@ -111,7 +112,7 @@ class _TableFeatures(FeatureFile):
         if id_column is not None:
             rows = KeyedRows(table, id_column)
             self._store(rows.first_pass(self._columns))
-            rows.check_repeats(self._columns, job.warnings)
+            rows.check(self._columns, job.warnings)
             self.keys = to_arrow(rows.index.release())
 
     def count_rows(self) -> int:

@@ -10,7 +10,9 @@ from fast_trainer.core._errors import InputError
 from fast_trainer.data._texts import first_occurrences
 from fast_trainer.importers._ids import IdIndex, id_cells
 from fast_trainer.importers.tables._cells import as_numbers, as_texts
-from fast_trainer.importers.tables._table import Chunk, Table
+from fast_trainer.importers.tables._table import Chunk, Table, plain_name
+
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
 class KeyedRows:
@@ -43,8 +45,11 @@ class KeyedRows:
             if len(chunk.lines):
                 yield chunk
 
-    def check_repeats(self, used_columns: Sequence[int], warnings: list[str]) -> None:
-        """Warns of repeated rows that agree in `used_columns`, and raises for those that differ."""
+    def check(self, used_columns: Sequence[int], warnings: list[str]) -> None:
+        """Warns of a last row of totals, and of repeated rows that agree in `used_columns`. Others are an error."""
+        if len(self.index) and plain_name(last_id := self.index.text(len(self.index) - 1)) in _TOTALS:
+            place = self.table.place(self.lines[-1])
+            warnings.append(f"{place}: {last_id} counts as a node; delete the row if it sums the others")
         if len(self._repeated) == 0:
             return
         table, is_repeated = self.table, np.zeros(len(self.index), bool)

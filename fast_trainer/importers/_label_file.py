@@ -76,7 +76,7 @@ class LabelFile(NodeFile):
             rows = KeyedRows(table, id_column)
             for chunk in rows.first_pass(positions):
                 columns.add(chunk)
-            rows.check_repeats(positions, job.warnings)
+            rows.check(positions, job.warnings)
             self.keys, self._lines, num_rows = to_arrow(rows.index.release()), rows.lines, len(rows.lines)
         keyed = "a row for each node" if id_column is None else f"id: {table.label(id_column)}"
         job.notes.append(f"labels: {table.path} ({table.description()}): {keyed}; label: {table.labels(positions)}")

@@ -16,11 +16,10 @@ from fast_trainer.importers._table_features import TableFeatures
 from fast_trainer.importers.tables._cells import NO_VALUE
 from fast_trainer.importers.tables._neo4j import columns_of_kind
 from fast_trainer.importers.tables._parquet_table import ParquetTable
-from fast_trainer.importers.tables._table import Chunk, plain_name
+from fast_trainer.importers.tables._table import Chunk
 
 _ROLES = {"number": "numbers", "boolean": "booleans", "category": "categories"}
 _ROLES |= {kind: f"{kind}s" for kind in ("date", "amount", "list", "vector")}
-_TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
 class NodeTable:
@@ -82,9 +81,6 @@ class NodeTable:
                 labels.add(Chunk(chunk.columns[len(readers) :], chunk.lines))
         if len(self.rows.index) == 0:
             raise InputError(f"{table.path} has no rows.")
-        if plain_name(last_id := self.rows.index.text(len(self.rows.index) - 1)) in _TOTALS:
-            place = table.place(self.rows.lines[-1])
-            self._job.warnings.append(f"{place}: {last_id} counts as a node; delete the row if it sums the others")
 
         self.labels = labels.finish() if labels else None
         for column in splits:
@@ -92,7 +88,7 @@ class NodeTable:
         choices = [choice for choice in choices if self._template or choice.position not in self._split_columns]
         self._encoders = [encoder for choice in choices if (encoder := choice.encoder()) is not None]
         self.encodings = {encoder.position: encoder.encoding for encoder in self._encoders}
-        self.rows.check_repeats([*self.encodings, *self._label_columns, *self._split_columns], self._job.warnings)
+        self.rows.check([*self.encodings, *self._label_columns, *self._split_columns], self._job.warnings)
         self._describe([choice.position for choice in choices if choice.position not in self.encodings])
         for encoder in self._encoders:
             if encoder.encoding["kind"] == "date" and encoder.notation not in (None, "ISO8601"):

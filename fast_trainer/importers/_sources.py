@@ -1,10 +1,11 @@
 """Recognises a source and runs its importer."""
 
 import shutil
-import unicodedata
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+
+import pyarrow as pa
 
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import flag_name
@@ -19,6 +20,7 @@ from fast_trainer.importers._npz import read_npz
 from fast_trainer.importers._ogb import is_ogb_folder, read_ogb_by_name, read_ogb_folder
 from fast_trainer.importers._pyg import read_pyg
 from fast_trainer.importers._salient import is_salient_folder, read_salient
+from fast_trainer.importers._spellings import doubts_of_spelling
 from fast_trainer.importers._subgraphs import is_elliptic2_folder, is_subgnn_folder, read_elliptic2, read_subgnn
 from fast_trainer.importers._synthetic import read_synthetic
 from fast_trainer.importers._tables import read_tables
@@ -94,12 +96,7 @@ def _doubts(data: GraphData, config: ImportConfig) -> Iterator[str]:
     yield from doubts_of_classes(data.examples.labels, config)
     groups = {f"the column {shown(entry['column'])}": entry.get("values", ()) for entry in data.nodes.encodings or ()}
     for place, values in (groups | {"the labels": data.examples.labels.names if data.examples.labels else ()}).items():
-        first_spelling: dict[str, str] = {}
-        for value in values:
-            other = first_spelling.setdefault(unicodedata.normalize("NFKC", value).casefold().rstrip("."), value)
-            if other != value:
-                yield f"{shown(other)} and {shown(value)} in {place} count as different values; respell one if not"
-                break
+        yield from doubts_of_spelling(pa.array(values, pa.large_string()), place)
 
 
 def _with_splits(data: GraphData, job: ImportJob) -> GraphData:

@@ -78,7 +78,7 @@ def read_elliptic2(folder: Path, job: ImportJob) -> GraphData:
     labels = LabelColumns(components, [label_column], job.config)
     for chunk in rows.first_pass([label_column]):
         labels.add(chunk)
-    rows.check_repeats([label_column], job.warnings)
+    rows.check([label_column], job.warnings)
 
     membership = job.open_table(_file(folder, "nodes.csv"), header=True, least_columns=2)
     nodes = _file(folder, "background_nodes.csv")

@@ -8,7 +8,7 @@ import pyarrow as pa
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._options import flag_name
 from fast_trainer.data._graph_data import GraphData
-from fast_trainer.data._texts import ABSENT
+from fast_trainer.data._texts import ABSENT, to_arrow
 from fast_trainer.importers._column_values import first_values
 from fast_trainer.importers._config import ImportConfig
 from fast_trainer.importers._edge_table import EdgeTable
@@ -20,6 +20,7 @@ from fast_trainer.importers._keyed_rows import KeyedRows
 from fast_trainer.importers._label_file import LabelFile
 from fast_trainer.importers._node_file import NodeFile
 from fast_trainer.importers._node_table import NodeTable
+from fast_trainer.importers._spellings import doubts_of_spelling
 from fast_trainer.importers.tables._cells import looks_like_number
 
 _NEEDS = {
@@ -39,7 +40,11 @@ def _check_options(config: ImportConfig) -> None:
 
 def read_tables(edges_path: Path, job: ImportJob) -> GraphData:
     data, index = read_indexed_tables(edges_path, job)
-    return data.with_nodes(ids=index.release())
+    ids = index.release()
+    # Where a file lists all ids, another spelling in the edges has already been refused.
+    if index.origin is None:
+        job.warnings.extend(doubts_of_spelling(to_arrow(ids), "the ids"))
+    return data.with_nodes(ids=ids)
 
 
 def read_indexed_tables(edges_path: Path, job: ImportJob, index: IdIndex | None = None) -> tuple[GraphData, IdIndex]:

@@ -267,3 +267,9 @@ def test_limits_apply_to_the_unpacked_size(importer, file, monkeypatch):
 @pytest.mark.parametrize("name", ["edges.mtx", "edges.net", "edges.gml", "edges.mat", "edges.graphml"])
 def test_an_edge_table_stays_one_whatever_its_name(importer, file, name):
     assert pairs(importer(file(name, "1 2\n2 3\n"))) == "12 23"
+
+
+def test_pajek_words_may_be_parted_by_no_break_spaces(importer, file):
+    text = '*Vertices 2\n1 "a\xa0b" 0 0 box\xa0 kind\xa0 x\n2 c 0 0 box kind\xa0y\n*Arcs\n1\xa02\n'
+    dataset = importer(file("graph.net", text), "--label-column", "kind")
+    assert (dataset.ids_of([0, 1]), named_labels(dataset), dataset.num_edges) == (["a\xa0b", "c"], ["x", "y"], 1)

@@ -185,3 +185,23 @@ def test_the_columns_of_an_elliptic2_folder_may_come_in_any_order(importer, tmp_
     plain = fingerprint("plain", lambda i, row: row)
     assert fingerprint("reversed", lambda i, row: row[::-1]) == plain
     assert fingerprint("indexed", lambda i, row: [str(i - 1) if i else "", *row]) == plain
+
+
+@pytest.mark.parametrize("other", ["ZOË", "Zoe\u0308", "Zoë.", "\uff3aoë"])
+def test_two_spellings_of_an_id_stay_apart_with_a_warning(cli, importer, other):
+    dataset = importer("source,target\nZoë,Bo\nBo,Cy\n", labels=f"id,label\n{other},x\nBo,y\nCy,y\n")
+    assert labels_by_id(dataset) == {other: "x", "Bo": "y", "Cy": "y", "Zoë": None}
+    assert "in the ids count as different values" in cli.warnings
+
+
+@pytest.mark.parametrize("kind", ["features", "labels", "nodes"])
+def test_a_last_row_of_totals_earns_a_warning(cli, importer, kind):
+    importer(EDGES, **{kind: "id,value\n1,1.5\n2,2.5\n3,3.5\nTotal,7.5\n"})
+    assert "line 5: 'Total' counts as a node" in cli.warnings
+
+
+def test_a_json_file_with_a_comment_is_refused_as_json(cli, tmp_path):
+    edges, features = tmp_path / "edges.csv", tmp_path / "features.json"
+    edges.write_text(EDGES)
+    features.write_text('// Saved by hand.\n{"1": [0], "2": [1], "3": [2]}')
+    assert "is not JSON" in cli.refuses("import", edges, "--features", features, "--out", tmp_path / "data")

@@ -22,6 +22,7 @@ _LINES_PER_CALL = 10_000
 _NUMBER = r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?"
 _EDGE = re.compile(rf"[0-9]++\s++[0-9]++(?:\s++{_NUMBER})?(?:\s++[A-Za-z_\"].*)?")
 _VERTEX = re.compile(rf'([0-9]++)(?:\s++("(?:[^"\\]|\\.)*+"|[^\s"]++)((?:\s++{_NUMBER}(?!\S))*+)(\s++[A-Za-z_].*)?)?')
+_ODD_SPACE = re.compile(r'("[^"]*+")|\s')
 _SHAPES = ("ellipse", "box", "diamond", "triangle", "cross", "empty", "house", "man", "woman")
 
 
@@ -44,7 +45,10 @@ def read_pajek(path: Path, size: int, job: ImportJob) -> Contents:
 
 def _sections(path: Path, job: ImportJob) -> list[_Section]:
     sections = [_Section(0, "network", "", [])]
-    for number, line in enumerate(map(str.strip, "".join(text_blocks(path, job)).split("\n")), 1):
+    text = "".join(text_blocks(path, job))
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        # networkx splits words only at ASCII spaces.
+        line = line if line.isascii() else _ODD_SPACE.sub(lambda found: found[1] or " ", line)
         if heading := re.fullmatch(r"\*\s*(\w*)\s*(.*)", line):
             sections.append(_Section(number, heading[1].lower(), heading[2], []))
         elif line and not line.startswith(("%", "#")):
