@@ -109,7 +109,7 @@ class OwnModel(torch.nn.Module):
         self.lin, self.saw = torch.nn.LazyLinear(3), set()
 
     def forward(self, x, blocks):
-        self.saw.add(blocks[0].aggregate is not None)
+        self.saw.add((self.training, blocks[0].aggregate is not None))
         return self.lin(x[: blocks[0].num_dst])
 
 
@@ -117,7 +117,8 @@ class OwnModel(torch.nn.Module):
 def test_a_model_of_ones_own_opts_in(choice, fused):
     model = OwnModel()
     ft.Trainer(random_dataset(), model, ft.TrainConfig(fanouts=[2], epochs=1, fuse=choice, progress=False)).fit()
-    assert model.saw == {fused}
+    # The batch that probes the finished model is never fused.
+    assert model.saw == {(True, fused), (False, fused), (False, False)}
 
 
 def test_what_cannot_be_fused_is_refused(cli, tiny, tmp_path):
