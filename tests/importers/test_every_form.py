@@ -194,6 +194,7 @@ def check(sample, dataset):
     assert named_labels(dataset) == list(map(str, wanted["kind"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_graph_or_a_refusal(form, tmp_path, capsys):
     for kind_number, id_kind in enumerate([NUMBERED[form]] if form in NUMBERED else ID_KINDS):

@@ -79,6 +79,7 @@ def test_the_clean_form_is_read_rightly(importer):
     assert {name: ids.tolist() for name, ids in dataset.splits.items()} == {"train": [0, 3], "valid": [1], "test": [2]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("block_chars", [1, 1 << 20])
 def test_every_form_gives_the_same_dataset(importer, monkeypatch, form, block_chars):

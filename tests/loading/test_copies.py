@@ -66,7 +66,12 @@ class Seeds(IterableDataset):
 
 def through_workers(new_loader, num_workers):
     options = {"batch_size": None, "num_workers": num_workers, "multiprocessing_context": "fork"}
-    return sorted(seed for seeds in DataLoader(Seeds(new_loader), **options) for seed in seeds)
+    batches = iter(DataLoader(Seeds(new_loader), **options))
+    try:
+        return sorted(seed for seeds in batches for seed in seeds)
+    finally:
+        # After an error, the garbage collector would end the workers, and wait five seconds for each in a later test.
+        batches._shutdown_workers()
 
 
 def test_workers_that_would_each_give_every_batch_are_refused():
