@@ -26,6 +26,7 @@ def test_vip_equals_its_formula(edges, seeds, batch_size, fanouts):
     np.testing.assert_allclose(access_probability(workload), expected, rtol=1e-5, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replace", [False, True])
 def test_vip_is_exact_for_one_hop_with_independent_seeds(replace):
     random = np.random.default_rng(0)

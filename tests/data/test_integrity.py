@@ -45,6 +45,7 @@ def test_info_names_the_file_with_a_changed_byte(cli, parts):
     cli("info", parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["nodes", "subgraphs"])
 def test_a_change_of_any_byte_in_any_array_is_found(cli, parts, tmp_path, kind):
     if kind == "subgraphs":

@@ -40,6 +40,7 @@ def test_the_ranks_share_out_each_global_batch(on_ranks, tiny, tiny_in_parts, in
             assert sorted(seed for share in shares for seed in share[epoch][step]) == sorted(seeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["vip", "lookahead", "degree"])
 @pytest.mark.parametrize("prefetch", [0, 3])
 def test_a_cache_at_its_bounds_gives_the_same_features(on_ranks, tiny_in_parts, cache, prefetch):

@@ -37,6 +37,7 @@ def test_unicode_needs_no_flag_and_gives_no_warning(importer, cli, encoding):
     assert "--encoding" not in cli.warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("line_end", ["\n", "\r"])
 def test_windows_1252_is_found_late_in_a_file(importer, cli, small_blocks, pack, line_end):

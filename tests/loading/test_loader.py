@@ -107,6 +107,7 @@ def test_offsets_past_32_bits_reach_the_right_edges_and_rows(tmp_path):
     assert 2**30 < batch.blocks[0].e_id.max() < num_edges - 2
 
 
+@pytest.mark.slow
 @needs_linux
 @pytest.mark.parametrize("leave_early", [False, True])
 def test_memory_stays_flat_and_no_threads_are_left(leave_early):

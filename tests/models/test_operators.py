@@ -145,6 +145,7 @@ def test_a_steady_step_touches_no_fresh_pages():
     assert min(faults) < pages_of_one_hidden_layer / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sage", "gcn", "gat", "gin"])
 def test_bfloat16_learns_but_is_not_exact(tiny, name):
     options = {

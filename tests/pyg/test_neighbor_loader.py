@@ -146,6 +146,7 @@ def test_a_zero_weight_is_never_drawn(fanout, replace, expected):
     assert list(both_loaders([0.0, 1.0], fanout, replace, 5)) == [[expected] * 5] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("replace", "shares"), [(True, [0.2, 0.4, 1.4]), (False, [0.3583, 0.6889, 0.9528])])
 def test_weighted_draws_have_the_right_odds(replace, shares):
     for draws in both_loaders([1.0, 2.0, 7.0, 0.0], 2, replace, 3000):

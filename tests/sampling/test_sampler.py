@@ -70,6 +70,7 @@ def test_every_pair_is_equally_likely_across_nodes():
     assert_uniform(pairs, combinations(range(5), 2), 50_000, 0.1)
 
 
+@pytest.mark.slow
 def test_every_pair_is_equally_likely_across_seeds():
     star = from_edges([(source, 5) for source in range(5)], 6)
     pairs = Counter(tuple(one_batch(star, [5], [2], seed=seed).n_id[1:].tolist()) for seed in range(2000))

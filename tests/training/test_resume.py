@@ -55,6 +55,7 @@ def test_kill_9_at_random_moments_ends_with_identical_weights(cli, tiny, tmp_pat
     assert not list(run.rglob(".*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin"])
 def test_stopping_before_any_write_ends_with_identical_weights(tmp_path, monkeypatch, model):
     dataset = random_dataset()

@@ -68,6 +68,7 @@ def train_in_two_goes(plan, run):
     train(plan, "synthetic", run, {}, resume=True)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_under_another_plan(on_ranks, tmp_path):
     def place(name):
         tiles = {"features.2.conv": [1, 2, 1, 1], "features.2.bn": [1, 2, 1, 1], "classifier.2": [1, 2]}

@@ -77,6 +77,7 @@ def test_zeroed_or_foreign_files_replace_nothing(cli, run, tmp_path, name):
         assert contents(run) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["checkpoint.safetensors", "model.safetensors"])
 def test_a_change_of_any_byte_is_reported_or_harmless(cli, tmp_path, name):
     cli("train", "data", "--out", "run", *QUICK, "--model", "net.py:Net")
