@@ -8,15 +8,17 @@ from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._files import PathLike
 from fast_trainer.data._arrays import read_only
 from fast_trainer.data._features import widen
-from fast_trainer.data._format import blaming, compute_fingerprint, read_data, staged_dataset, verify_folder, write_data
+from fast_trainer.data._format import compute_fingerprint, read_data, staged_dataset, verify_folder, write_data
 from fast_trainer.data._from_memory import (
     data_from_arrays,
     graph_from_csr,
     graph_from_pyg,
     splits_from_pyg,
 )
+from fast_trainer.data._graph import Graph
 from fast_trainer.data._graph_data import GraphData
-from fast_trainer.data._sets import NodeSet, only
+from fast_trainer.data._reader import blaming
+from fast_trainer.data._sets import only
 from fast_trainer.data._splits import select
 
 
@@ -66,23 +68,33 @@ class Dataset:
         self._path = Path(path).resolve()
 
     @property
+    def node_types(self) -> dict[str, int]:
+        """The number of nodes of each type."""
+        return {name: nodes.count for name, nodes in self._data.node_sets.items()}
+
+    @property
+    def edge_types(self) -> list[tuple[str, str, str]]:
+        """Each relation as (source type, name, target type)."""
+        return [(key.source, key.name, key.target) for key in self._data.edge_sets]
+
+    @property
     def num_nodes(self) -> int:
-        return self._data.graph.num_nodes
+        return sum(self.node_types.values())
 
     @property
     def num_edges(self) -> int:
         """Directed edges, as stored."""
-        return self._data.graph.num_edges
+        return sum(edges.num_edges for edges in self._data.edge_sets.values())
 
     @property
     def num_features(self) -> int:
-        """Stored features a node; 0 for a graph without any."""
+        """Stored features a node of the examples' type; 0 without any."""
         return 0 if self._data.nodes.features is None else self._data.nodes.features.width
 
     @property
-    def in_channels(self) -> int:
-        """The width of `batch.x`."""
-        return self._data.in_channels
+    def in_channels(self) -> Any:
+        """The width of `batch.x`: a number, or on a typed graph a dict by node type."""
+        return self._data.widths if self._data.is_typed else self._data.in_channels
 
     @property
     def num_classes(self) -> int:
@@ -95,11 +107,11 @@ class Dataset:
 
     @property
     def indptr(self) -> np.ndarray:
-        return read_only(self._data.graph.indptr)
+        return read_only(self._graph("indptr").indptr)
 
     @property
     def indices(self) -> np.ndarray:
-        return read_only(self._data.graph.indices)
+        return read_only(self._graph("indices").indices)
 
     @property
     def y(self) -> np.ndarray | None:
@@ -112,25 +124,25 @@ class Dataset:
     @property
     def original_index(self) -> np.ndarray:
         """Each node's number before any partitioning."""
-        index = self._data.nodes.original_index
+        index = self._data.node_sets[self._type(None, "original_index", "use ids_of")].original_index
         return read_only(np.arange(self.num_nodes) if index is None else index)
 
-    def features(self, nodes: Any) -> np.ndarray:
+    def features(self, nodes: Any, *, type: str | None = None) -> np.ndarray:
         """The float32 rows that a model gets for `nodes`, which are ids or a mask."""
-        inputs = only(self._data.model_inputs)
-        return widen(inputs.take(select(nodes, self.num_nodes, "nodes")), inputs.dtype)
+        inputs = self._data.model_inputs[self._type(type, "features")]
+        return widen(inputs.take(select(nodes, inputs.book.total, "nodes")), inputs.dtype)
 
     def index_of(self, ids: Any, *, type: str | None = None) -> np.ndarray:
         """The node numbers of the user's ids. Each call scans the stored ids, so look many up at once."""
         from fast_trainer.data._ids import index_of
 
-        return index_of(self._node_set(type), ids)
+        return index_of(self._data.node_sets[self._type(type, "index_of")], ids)
 
     def ids_of(self, nodes: Any, *, type: str | None = None) -> list[str] | list[int]:
         """The user's ids of `nodes`, which are numbers or a mask. Without ids, these are the original numbers."""
         from fast_trainer.data._ids import ids_of
 
-        return ids_of(self._node_set(type), nodes)
+        return ids_of(self._data.node_sets[self._type(type, "ids_of")], nodes)
 
     def __repr__(self) -> str:
         return (
@@ -146,11 +158,19 @@ class Dataset:
     def _fingerprint(self) -> str:
         return self._stored_fingerprint or compute_fingerprint(self._data)
 
-    def _node_set(self, name: str | None) -> NodeSet:
+    def _type(self, name: str | None, asker: str, cure: str = "pass one as type=") -> str:
         sets = self._data.node_sets
+        known = ", ".join(map(shown, sets))
+        if name is None and len(sets) > 1:
+            raise InputError(f"{asker} needs one node type, but the dataset has {known}; {cure}.")
         if name is not None and name not in sets:
-            raise InputError(f"The dataset has no node type {shown(name)}; it has {', '.join(map(shown, sets))}.")
-        return only(sets) if name is None else sets[name]
+            raise InputError(f"The dataset has no node type {shown(name)}; it has {known}.")
+        return next(iter(sets)) if name is None else name
+
+    def _graph(self, asker: str) -> Graph:
+        if self._data.is_typed:
+            raise InputError(f"A typed dataset has no single {asker}; each of its edge_types has its own.")
+        return only(self._data.edge_sets)
 
 
 # The other packages reach into a dataset through these, which keeps `Dataset`'s public surface small.

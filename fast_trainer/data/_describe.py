@@ -6,10 +6,10 @@ import numpy as np
 
 from fast_trainer.data._arrays import row_chunks
 from fast_trainer.data._dataset import Dataset, data_of, fingerprint_of
-from fast_trainer.data._format import AbsentPart
 from fast_trainer.data._graph import Graph
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import Labels
+from fast_trainer.data._reader import AbsentPart
 from fast_trainer.data._splits import STANDARD_SPLITS
 
 

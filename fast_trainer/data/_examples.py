@@ -27,10 +27,16 @@ class Seeds(NamedTuple):
     y: np.ndarray | None = None
     groups: np.ndarray | None = None
     """Offsets that cut the seeds into groups which are sampled apart, so that they share no node."""
+    times: np.ndarray | None = None
+    """The time of each group."""
 
     @classmethod
-    def of_nodes(cls, node_set: str, nodes: np.ndarray, y: np.ndarray | None = None) -> "Seeds":
-        return cls({node_set: nodes}, np.arange(len(nodes) + 1), y)
+    def of_nodes(
+        cls, node_set: str, nodes: np.ndarray, y: np.ndarray | None = None, times: np.ndarray | None = None
+    ) -> "Seeds":
+        """With times, each node is a group of its own."""
+        seed_ptr = np.arange(len(nodes) + 1)
+        return cls({node_set: nodes}, seed_ptr, y, None if times is None else seed_ptr, times)
 
     @property
     def num_examples(self) -> int:
@@ -58,6 +64,8 @@ class Examples(ABC):
     node_set: str = PLAIN_NODES
     labels: Labels | None = None
     splits: dict[str, np.ndarray] = field(default_factory=dict)
+    times: np.ndarray | None = None
+    """The time at which each example is asked. It sees nothing later."""
 
     @abstractmethod
     def count(self, nodes: NodeSet) -> int: ...
@@ -92,7 +100,8 @@ class Examples(ABC):
     def check_shapes(self, nodes: NodeSet) -> None:
         if self.labels is not None:
             self.labels.check_shape(self.count(nodes))
-        check_id_count(self.ids(nodes), self.count(nodes))
+        if self.times is not None and len(self.times) != self.count(nodes):
+            raise InputError(f"There are {self.count(nodes)} examples, but {len(self.times)} times.")
 
     def check(self, nodes: NodeSet) -> None:
         if self.labels is not None:
@@ -100,6 +109,9 @@ class Examples(ABC):
 
     def _labels_of(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self.labels is None else self.labels.values[rows]
+
+    def _times_of(self, rows: np.ndarray) -> np.ndarray | None:
+        return None if self.times is None else self.times[rows]
 
 
 class NodeExamples(Examples):
@@ -118,7 +130,7 @@ class NodeExamples(Examples):
         return rows if nodes.original_index is None else nodes.original_index[rows]
 
     def seeds(self, rows: np.ndarray) -> Seeds:
-        return Seeds.of_nodes(self.node_set, rows, self._labels_of(rows))
+        return Seeds.of_nodes(self.node_set, rows, self._labels_of(rows), self._times_of(rows))
 
     def seed_nodes(self, rows: np.ndarray) -> np.ndarray:
         return rows
@@ -128,7 +140,41 @@ class NodeExamples(Examples):
 
     def renumbered(self, order: np.ndarray, new_of: np.ndarray) -> Examples:
         labels = self.labels and replace(self.labels, values=self.labels.values[order])
-        return replace(self, labels=labels, splits={name: new_of[rows] for name, rows in self.splits.items()})
+        splits = {name: new_of[rows] for name, rows in self.splits.items()}
+        return replace(self, labels=labels, splits=splits, times=self._times_of(order))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RowExamples(Examples):
+    """Each example is a row of a task table. It names a node, which may occur at many times."""
+
+    kind = "rows"
+    defaults = NodeExamples.defaults
+
+    nodes: np.ndarray
+
+    def count(self, nodes: NodeSet) -> int:
+        return len(self.nodes)
+
+    def ids(self, nodes: NodeSet) -> Ragged | None:
+        return None
+
+    def first_numbers(self, nodes: NodeSet, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+    def seeds(self, rows: np.ndarray) -> Seeds:
+        return Seeds.of_nodes(self.node_set, self.nodes[rows], self._labels_of(rows), self._times_of(rows))
+
+    def parts(self, rows: np.ndarray, part_of: PartOf) -> np.ndarray:
+        return part_of(self.nodes[rows])
+
+    def renumbered(self, order: np.ndarray, new_of: np.ndarray) -> Examples:
+        return replace(self, nodes=new_of[self.nodes])
+
+    def check(self, nodes: NodeSet) -> None:
+        super().check(nodes)
+        if first_outside(self.nodes, 0, nodes.count) is not None:
+            raise InputError("An example names a node that is not in the graph.")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -171,6 +217,10 @@ class SubgraphExamples(Examples):
 
     def renumbered(self, order: np.ndarray, new_of: np.ndarray) -> Examples:
         return replace(self, members=Ragged(self.members.offsets, new_of[self.members.values]))
+
+    def check_shapes(self, nodes: NodeSet) -> None:
+        super().check_shapes(nodes)
+        check_id_count(self.own_ids, len(self.members))
 
     def check(self, nodes: NodeSet) -> None:
         super().check(nodes)

@@ -13,7 +13,6 @@ from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._arrays import NpyWriter, as_numpy, packed, row_chunks, rows_per_chunk
-from fast_trainer.data._graph import Graph
 
 STORAGE: dict[str, np.dtype] = {
     "float32": np.dtype(np.float32),
@@ -202,11 +201,11 @@ def not_finite_feature(place: str, value: float) -> InputError:
     )
 
 
-def degree_features(graph: Graph, book: RangePartitionBook) -> Features:
+def degree_features(in_degrees: np.ndarray, out_degrees: np.ndarray, book: RangePartitionBook) -> Features:
     """Stands in for missing features. Its scale is fixed, so it means the same in every graph."""
-    degrees = graph.in_degrees().astype(np.float32)
-    rows = np.ones((graph.num_nodes, NUM_DEGREE_FEATURES), np.float32)
+    degrees = in_degrees.astype(np.float32)
+    rows = np.ones((len(degrees), NUM_DEGREE_FEATURES), np.float32)
     rows[:, 1] = np.log1p(degrees) / 4
-    rows[:, 2] = np.log1p(graph.out_degrees()) / 4
+    rows[:, 2] = np.log1p(out_degrees) / 4
     rows[:, 3] = 1 / np.sqrt(1 + degrees)
     return Features.of(rows, "float32", book)

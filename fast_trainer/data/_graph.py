@@ -8,6 +8,7 @@ import numpy as np
 from fast_trainer import _native
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import first_outside, offsets_of, release_pages, row_chunks
+from fast_trainer.data._features import Encoding, Features
 
 NEGATIVE_GCN_WEIGHTS = "gcn cannot normalise negative edge weights; choose another model."
 _EDGES_PER_CHUNK = 1 << 22
@@ -26,21 +27,43 @@ class Graph:
     weights: np.ndarray | None = None
     order: np.ndarray | Literal["stored"] | None = None
     """Each edge's position in the user's input. It is "stored" if the edges are still in that order."""
+    source_count: int | None = None
+    """The size of the sources' node set, where that is not the targets'."""
+    times: np.ndarray | None = None
+    """Each edge's own time."""
+    visible_from: np.ndarray | None = None
+    """The later of each edge's time and its source's. It ascends within each node's edges; see `in_time_order`."""
+    features: Features | None = None
+    """Edge e has the row `order[e]`, so a relation and its reverse share one table."""
+    encodings: list[Encoding] | None = None
 
     @classmethod
     def from_edges(
-        cls, sources: np.ndarray, targets: np.ndarray, num_nodes: int, weights: np.ndarray | None = None
+        cls,
+        sources: np.ndarray,
+        targets: np.ndarray,
+        num_nodes: int,
+        weights: np.ndarray | None = None,
+        *,
+        source_count: int | None = None,
+        times: np.ndarray | None = None,
     ) -> "Graph":
         """Keeps loops, parallel edges and the order of each node's edges."""
         order = np.argsort(targets, kind="stable")
         indptr = offsets_of(np.bincount(targets.astype(np.int64, copy=False), minlength=num_nodes))
-        indices = sources.astype(index_dtype(num_nodes), copy=False)[order]
+        indices = sources.astype(index_dtype(source_count or num_nodes), copy=False)[order]
         positions = order.astype(index_dtype(len(order)), copy=False)
-        return cls(indptr, indices, None if weights is None else weights[order], positions)
+        weights, times = (None if values is None else values[order] for values in (weights, times))
+        return cls(indptr, indices, weights, positions, source_count, times)
 
     @property
     def num_nodes(self) -> int:
+        """The size of the targets' node set."""
         return len(self.indptr) - 1
+
+    @property
+    def num_sources(self) -> int:
+        return self.num_nodes if self.source_count is None else self.source_count
 
     @property
     def num_edges(self) -> int:
@@ -59,7 +82,7 @@ class Graph:
         return np.diff(self.indptr) if nodes is None else self.indptr[nodes + 1] - self.indptr[nodes]
 
     def out_degrees(self) -> np.ndarray:
-        degrees = np.zeros(self.num_nodes, np.int64)
+        degrees = np.zeros(self.num_sources, np.int64)
         for _, sources in row_chunks(self.indices):
             np.add.at(degrees, sources, 1)
         return degrees
@@ -114,6 +137,11 @@ class Graph:
             raise InputError(f"There are {self.num_edges} edges, but weights of shape {self.weights.shape}.")
         if isinstance(self.order, np.ndarray) and len(self.order) != self.num_edges:
             raise InputError(f"There are {self.num_edges} edges, but edge_order has {len(self.order)}.")
+        for times in (self.times, self.visible_from):
+            if times is not None and len(times) != self.num_edges:
+                raise InputError(f"There are {self.num_edges} edges, but {len(times)} edge times.")
+        if self.features is not None and self.order is None:
+            raise InputError("The edges have features, but no edge_order that leads to them.")
 
     def check_indptr(self) -> None:
         self.check_ends()
@@ -123,9 +151,18 @@ class Graph:
 
     def check(self) -> None:
         self.check_indptr()
-        bad = first_outside(self.indices, 0, self.num_nodes)
+        bad = first_outside(self.indices, 0, self.num_sources)
         if bad is not None:
-            raise InputError(f"indices[{bad}] is {self.indices[bad]}, but there are {self.num_nodes} nodes.")
+            raise InputError(f"indices[{bad}] is {self.indices[bad]}, but there are {self.num_sources} nodes.")
+        if self.features is not None and isinstance(self.order, np.ndarray):
+            bad = first_outside(self.order, 0, self.features.book.total)
+            if bad is not None:
+                raise InputError(f"Edge {bad} has the feature row {self.order[bad]}, which does not exist.")
+        for edges, _, targets in self.edge_chunks() if self.visible_from is not None else ():
+            assert self.visible_from is not None
+            times = self.visible_from[edges]
+            if (falls := (times[1:] < times[:-1]) & (targets[1:] == targets[:-1])).any():
+                raise InputError(f"The edges of node {targets[np.argmax(falls)]} are not in the order of time.")
         for start, weights in row_chunks(self.weights) if self.weights is not None else ():
             if not np.isfinite(weights).all():
                 raise InputError(f"The weight of edge {start + np.argmin(np.isfinite(weights))} is not finite.")

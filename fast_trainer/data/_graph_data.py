@@ -13,6 +13,7 @@ from fast_trainer.data._labels import Labels
 from fast_trainer.data._ragged import Ragged
 from fast_trainer.data._sets import PLAIN_EDGES, PLAIN_NODES, EdgeSet, EdgeType, NodeSet, only
 from fast_trainer.data._splits import checked_splits, select, split_name
+from fast_trainer.data._times import Clock
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,8 @@ class GraphData:
     node_sets: dict[str, NodeSet]
     edge_sets: dict[EdgeType, EdgeSet]
     examples: Examples
+    clock: Clock | None = None
+    """None in a graph without times."""
 
     @classmethod
     def plain(
@@ -52,8 +55,18 @@ class GraphData:
 
     @property
     def graph(self) -> Graph:
-        """The edges of a plain graph."""
+        """The edges of a graph without types."""
         return only(self.edge_sets)
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether batches hold dicts by node type and by relation."""
+        return len(self.node_sets) > 1 or len(self.edge_sets) > 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the graph has no types, times or edge features. Only such graphs can be fused or GPU-sampled."""
+        return not self.is_typed and self.clock is None and self.graph.features is None
 
     @property
     def book(self) -> RangePartitionBook:
@@ -69,14 +82,32 @@ class GraphData:
 
     @property
     def in_channels(self) -> int:
-        width = NUM_DEGREE_FEATURES if self.nodes.features is None else self.nodes.features.width
-        return width + self.examples.marks_seeds
+        """The width of the examples' node set in a batch."""
+        return self.widths[self.examples.node_set]
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """The width of each node set's rows in a batch."""
+        stand_in = NUM_DEGREE_FEATURES if self.clock is None else 1
+        return {
+            name: (stand_in if nodes.features is None else nodes.features.width) + self.examples.marks_seeds
+            for name, nodes in self.node_sets.items()
+        }
 
     @cached_property
     def model_inputs(self) -> dict[str, Features]:
-        """The rows that a model gets for each node set: its features, or else its degrees."""
-        sets = self.node_sets.items()
-        return {name: nodes.features or degree_features(self.graph, nodes.book) for name, nodes in sets}
+        """The rows that a model gets for each node set: its features, or else a stand-in."""
+        return {name: nodes.features or self._stand_in(name) for name, nodes in self.node_sets.items()}
+
+    def _stand_in(self, name: str) -> Features:
+        """The nodes' degrees. With times these would count the future, so each row is just a one."""
+        nodes = self.node_sets[name]
+        if self.clock is not None:
+            return Features.of(np.ones((nodes.count, 1), np.float32), "float32", nodes.book)
+        sets, none = self.edge_sets.items(), np.zeros(nodes.count, np.int64)
+        in_degrees = sum((edges.in_degrees() for key, edges in sets if key.target == name), none)
+        out_degrees = sum((edges.out_degrees() for key, edges in sets if key.source == name), none)
+        return degree_features(in_degrees, out_degrees, nodes.book)
 
     def open_parts(self, rank: int, num_ranks: int) -> None:
         """Fails now, not in the middle of a run, where a rank lacks one of its feature files."""
@@ -103,8 +134,13 @@ class GraphData:
 
     def check_shapes(self) -> None:
         """The checks that take constant time."""
-        for edges in self.edge_sets.values():
+        for key, edges in self.edge_sets.items():
             edges.check_ends()
+            sources, targets = self.node_sets[key.source], self.node_sets[key.target]
+            if (edges.num_sources, edges.num_nodes) != (sources.count, targets.count):
+                raise InputError(f"The arrays of {shown(key.name)} do not fit the numbers of nodes that it joins.")
+            if edges.visible_from is None and (edges.times is not None or sources.times is not None):
+                raise InputError(f"The edges of {shown(key.name)} are not in the order of time.")
         for nodes in self.node_sets.values():
             nodes.check_shapes()
         self.examples.check_shapes(self.nodes)

@@ -29,11 +29,11 @@ PLAIN_NODES = "node"
 PLAIN_EDGES = EdgeType(PLAIN_NODES, "edge", PLAIN_NODES)
 
 EdgeSet = Graph
-"""An edge set's arrays: the CSR by target, and the weights."""
+"""An edge set's arrays: the CSR by target, and the weights, times and features."""
 
 
 def only(by_set: Mapping[K, V]) -> V:
-    """The one entry of a mapping by set, for code that so far handles only plain graphs."""
+    """The one entry of a mapping by set, for code that handles only plain graphs."""
     (value,) = by_set.values()
     return value
 
@@ -51,6 +51,9 @@ class NodeSet:
     parts: RangePartitionBook | None = None
     original_index: np.ndarray | None = None
     """Each node's number before any partitioning. This and `parts` are None if there never was one."""
+    times: np.ndarray | None = None
+    draw_keys: np.ndarray | None = None
+    """In a graph with times, what stands for each node in a random draw; see `in_time_order`."""
 
     @property
     def book(self) -> RangePartitionBook:
@@ -61,6 +64,9 @@ class NodeSet:
             raise InputError(f"There are {self.count} nodes, but {self.features.book.total} feature rows.")
         if self.original_index is not None and len(self.original_index) != self.count:
             raise InputError(f"There are {self.count} nodes, but original_index has {len(self.original_index)}.")
+        for name, values in (("times", self.times), ("draw keys", self.draw_keys)):
+            if values is not None and len(values) != self.count:
+                raise InputError(f"There are {self.count} nodes, but {len(values)} {name}.")
         check_id_count(self.ids, self.count)
 
     def check(self) -> None:
