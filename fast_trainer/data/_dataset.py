@@ -9,12 +9,8 @@ from fast_trainer.core._files import PathLike
 from fast_trainer.data._arrays import read_only
 from fast_trainer.data._features import widen
 from fast_trainer.data._format import compute_fingerprint, read_data, staged_dataset, verify_folder, write_data
-from fast_trainer.data._from_memory import (
-    data_from_arrays,
-    graph_from_csr,
-    graph_from_pyg,
-    splits_from_pyg,
-)
+from fast_trainer.data._from_memory import data_from_arrays, graph_from_csr
+from fast_trainer.data._from_pyg import data_from_pyg
 from fast_trainer.data._graph import Graph
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._reader import blaming
@@ -55,10 +51,14 @@ class Dataset:
         return cls(data_from_arrays(graph_from_csr(indptr, indices, edge_weight), x, y, splits, task))
 
     @classmethod
-    def from_pyg(cls, data: Any, *, task: str | None = None) -> "Dataset":
-        """Keeps node numbers, edge direction, loops and parallel edges."""
-        graph = graph_from_pyg(data)
-        return cls(data_from_arrays(graph, data.x, data.y, splits_from_pyg(data), task))
+    def from_pyg(
+        cls, data: Any, *, task: str | None = None, edge_attr: str | None = None, time_attr: str | None = None
+    ) -> "Dataset":
+        """Takes a `Data` or a `HeteroData`. Keeps node numbers, edge direction, loops and parallel edges.
+
+        `edge_attr` and `time_attr` name the attributes that hold edge features, and the times of nodes or edges.
+        """
+        return cls(data_from_pyg(data, task, edge_attr, time_attr))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Writes a dataset folder, which appears whole or not at all."""

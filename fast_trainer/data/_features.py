@@ -124,20 +124,21 @@ def check_table(values: np.ndarray, num_nodes: int, name: str) -> np.ndarray:
     return values
 
 
-def features_in_memory(x: Any, num_nodes: int) -> Features | None:
+def features_in_memory(x: Any, num_nodes: int, name: str = "x") -> Features | None:
     """Keeps 16-bit and 32-bit floats without a copy, and turns other numbers into float32."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16:
-        bits = as_numpy(x.detach().to_dense().view(torch.int16), "x").view(np.uint16)
-        features = Features.of(packed(check_table(bits, num_nodes, "x")), "bfloat16")
+        bits = as_numpy(x.detach().to_dense().view(torch.int16), name).view(np.uint16)
+        features = Features.of(packed(check_table(bits, num_nodes, name)), "bfloat16")
     else:
-        values = check_table(as_numpy(x, "x"), num_nodes, "x")
+        values = check_table(as_numpy(x, name), num_nodes, name)
         dtype = "float16" if values.dtype == np.float16 else "float32"
         features = Features.of(packed(narrow(values, dtype)), dtype)
     for start, chunk in row_chunks(features.part(0)):
         if (cell := _first_not_finite(chunk, features.dtype)) is not None:
             raise InputError(
-                f"x is not finite at row {start + cell[0]}, column {cell[1]}; fill it, for example with nan_to_num."
+                f"{name} is not finite at row {start + cell[0]}, column {cell[1]}; "
+                "fill it, for example with nan_to_num."
             )
     return features if features.width else None
 

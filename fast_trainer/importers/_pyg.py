@@ -7,20 +7,30 @@ from typing import Any
 
 from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.data._arrays import as_numpy
-from fast_trainer.data._from_memory import data_from_arrays, graph_from_pyg, splits_from_pyg
+from fast_trainer.data._from_pyg import PygGraph
 from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import NodeSet
 from fast_trainer.importers._job import ImportJob
+from fast_trainer.importers._typed_arrays import TypedArrays, chunks_of
 
 
 def read_pyg(spec: str, job: ImportJob) -> GraphData:
-    data = _load(spec, job)
-    graph = graph_from_pyg(data)
-    splits = splits_from_pyg(data, job.split_number) or {}
-    imported = data_from_arrays(job.sorted_copy(graph), None, data.y, splits, job.config.task)
-    if data.x is None:
-        return imported
-    features = job.features.write_array(as_numpy(data.x, "x"), graph.num_nodes, f"x of pyg:{spec}")
-    return imported.with_nodes(features=features)
+    """The relations stay as PyG has them, unless `--undirected` asks for their reverses."""
+    source = PygGraph(_load(spec, job))
+    arrays = TypedArrays(job, source.counts)
+    for key in source.edges:
+        graph = source.graph(key)
+        arrays.add(key, chunks_of(graph), graph.weights is not None)
+    if job.config.undirected:
+        arrays.add_reverses()
+    examples = source.examples(job.config.task, job.split_number, splits_at_random=False)
+    node_sets = {}
+    for name, count in source.counts.items():
+        with source.naming(name):
+            x, writer = source.get(name, "x"), arrays.feature_writer(name)
+            features = None if x is None else writer.write_array(as_numpy(x, "x"), count, f"x of pyg:{spec}")
+        node_sets[name] = NodeSet(count, features)
+    return GraphData(node_sets, arrays.edge_sets, examples)
 
 
 def _load(spec: str, job: ImportJob) -> Any:

@@ -61,7 +61,7 @@ def test_from_pyg_keeps_numbers_direction_loops_and_parallel_edges():
     assert stored_edges(dataset) == [(2, 0), (1, 1), (0, 1), (0, 1)]
     assert (dataset.num_nodes, dataset.num_classes, dataset.y.tolist()) == (4, 3, [0, 2, -1, 1])
     assert {name: ids.tolist() for name, ids in dataset.splits.items()} == {"train": [0, 1], "valid": [3]}
-    with pytest.raises(ft.InputError, match="Heterogeneous"):
+    with pytest.raises(ft.InputError, match="edge_index is needed"):
         ft.Dataset.from_pyg(HeteroData())
     with pytest.raises(ft.InputError, match="names node 7"):
         ft.Dataset.from_pyg(Data(x=torch.eye(2), edge_index=torch.tensor([[0], [7]])))
