@@ -31,8 +31,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     out = arguments.out.resolve()
     job = import_dataset(arguments.source, arguments.out, config, arguments.overwrite)
-    facts = describe(Dataset.open(out))
-    if facts["num_nodes_without_in_edges"] > facts["num_isolated_nodes"]:
+    dataset = Dataset.open(out)
+    facts = describe(dataset)
+    if (
+        len(dataset.edge_types) == 1 == len(dataset.node_types)
+        and facts["num_nodes_without_in_edges"] > facts["num_isolated_nodes"]
+    ):
         job.notes.append(
             f"{facts['num_nodes_without_in_edges']:,} nodes have no in-edges, so they see no neighbours; "
             "if the edges have no direction, import with --undirected"

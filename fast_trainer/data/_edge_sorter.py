@@ -80,12 +80,14 @@ class EdgeSorter:
 
     With `undirected`, every edge also counts in reverse, and repeats become one edge with
     the sum of their weights and the first of their positions. Otherwise all edges are kept as given.
+    Edges with times or features are distinct events, so their callers turn `merges` off.
     """
 
-    def __init__(self, scratch: Path, undirected: bool, weighted: bool = False) -> None:
+    def __init__(self, scratch: Path, undirected: bool, weighted: bool = False, merges: bool = True) -> None:
         self.num_merged = 0
         """Undirected edges that repeated another."""
         self._scratch, self._undirected, self._weighted = scratch, undirected, weighted
+        self._merges = undirected and merges
         self._runs = [NpyWriter(scratch / name, dtype) for name, dtype in _RUN_FILES.items()][: 2 + weighted]
         self._run_ends = [0]
         self._pending: list[_Edges] = []
@@ -111,16 +113,17 @@ class EdgeSorter:
             reverse, kept = _Edges(_keys(targets, sources), positions, weights), sources != targets
             self._add_directed(reverse if kept.all() else reverse.take(kept))
 
-    def finish(self, num_nodes: int) -> Graph:
-        check_node_count(num_nodes)
+    def finish(self, num_nodes: int, source_count: int | None = None) -> Graph:
+        """`source_count` is the size of the sources' node set, where that is not the targets'."""
+        check_node_count(max(num_nodes, source_count or 0))
         degrees = np.zeros(num_nodes, np.int64)
-        indices = NpyWriter(self._scratch / "indices.npy", index_dtype(num_nodes))
+        indices = NpyWriter(self._scratch / "indices.npy", index_dtype(source_count or num_nodes))
         positions = NpyWriter(self._scratch / "edge-order.npy", index_dtype(self._num_positions))
         weights = NpyWriter(self._scratch / "weights.npy", np.float32) if self._weighted else None
         with progress_bar("sorting edges", self._run_ends[-1] + self._num_pending, "edge") as bar:
             for edges in self._merged_runs():
                 bar.update(len(edges.keys))
-                edges = self._without_repeats(edges) if self._undirected else edges
+                edges = self._without_repeats(edges) if self._merges else edges
                 first, last = (int(key) >> 32 for key in edges.keys[[0, -1]])
                 starts = np.searchsorted(edges.keys, np.arange(first, last + 1, dtype=np.uint64) << 32)
                 degrees[first : last + 1] += np.diff(starts, append=len(edges.keys))
@@ -130,7 +133,8 @@ class EdgeSorter:
                     weights.append(edges.weights)
         for name in _RUN_FILES:
             (self._scratch / name).unlink(missing_ok=True)
-        return Graph(offsets_of(degrees), indices.finish(), weights.finish() if weights else None, positions.finish())
+        summed = weights.finish() if weights else None
+        return Graph(offsets_of(degrees), indices.finish(), summed, positions.finish(), source_count)
 
     def _add_directed(self, edges: _Edges) -> None:
         if self._num_pending >= _EDGES_IN_MEMORY:

@@ -50,7 +50,7 @@ def import_dataset(source: str, out: Path, config: ImportConfig, overwrite: bool
         job = ImportJob(config, folder / "scratch")
         job.scratch.mkdir()
         data = finish_features(_with_splits(read(job), job), job)
-        if data.graph.num_nodes == 0:
+        if data.nodes.count == 0:
             raise InputError(f"{source} has no rows of data.")
         data.check()
         job.warnings += _doubts(data, config)
