@@ -109,7 +109,7 @@ struct WeightGradients {
   FT_HOST_DEVICE void operator()(int64_t i) const {
     const int64_t e = i / how.heads, head = i % how.heads;
     if (const int64_t d = e - how.edges.slots; d >= 0) {
-      of_own[d * how.heads + head] = dot(d, d, head);
+      of_own[d * how.heads + head] = how.own_weights ? dot(d, d, head) : 0;
     } else if (e < how.edges.size()) {
       const int64_t destination = how.edges.destination_of(e);
       of_edges[i] = how.scale_of(destination) * dot(how.edges.indices[e], destination, head);

@@ -51,7 +51,7 @@ void Aggregation::check(int64_t num_sources) const {
   if (indptr.empty() || indptr[0] != 0 || indptr.back() != std::ssize(indices) || !std::ranges::is_sorted(indptr)) {
     reject("A block's indptr must ascend from 0 to its number of edges.");
   }
-  bool is_outside = num_destinations() > num_sources;
+  bool is_outside = own_weights && num_destinations() > num_sources;
   for (const int64_t source : indices)
     is_outside |= static_cast<uint64_t>(source) >= static_cast<uint64_t>(num_sources);
   if (is_outside) reject("x has ", num_sources, " rows, but the block has more sources.");
@@ -84,6 +84,7 @@ void aggregate_backward(const Aggregation& how, Matrix gradient, Matrix of_desti
   const int64_t width = out.columns, num_edges = std::ssize(how.indices);
   gradient.expect(how.num_destinations(), how.heads * width, "The gradient");
   of_destinations.expect_if_given(how.num_destinations(), width, "The destinations' gradient");
+  if (of_destinations && how.num_destinations() > out.rows) reject("x has fewer rows than the block has destinations.");
   thread_local Scratch<int64_t> start_memory;
   thread_local Scratch<Arrival> arrival_memory;
   int64_t* const starts = start_memory.reserve(out.rows + 2);
@@ -120,7 +121,9 @@ void aggregate_weight_gradients(const Aggregation& how, Matrix x, Matrix gradien
         of_edges[e][h] = scale * lanes.dot(gradient[d] + h * x.columns, x[how.indices[e]], x.columns);
       }
     }
-    for (int64_t h = 0; h < how.heads; ++h) of_own[d][h] = lanes.dot(gradient[d] + h * x.columns, x[d], x.columns);
+    for (int64_t h = 0; h < how.heads; ++h) {
+      of_own[d][h] = d < x.rows ? lanes.dot(gradient[d] + h * x.columns, x[d], x.columns) : 0.0f;
+    }
   });
 }
 

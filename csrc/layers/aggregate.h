@@ -10,7 +10,7 @@ namespace ft {
 // out[d, h] = scale[d] * sum over d's edges e of edge_weights[e, h] * x[indices[e]] + own_weights[d, h] * x[d]
 //
 // The three matrices are optional: absent, the first two are 1 and the last is 0.
-// A row of `out` holds its heads side by side.
+// A row of `out` holds its heads side by side. Without own weights, the destinations need not be rows of x.
 struct Aggregation {
   std::span<const int64_t> indptr, indices;
   Matrix edge_weights, scale, own_weights;

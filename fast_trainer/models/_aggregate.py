@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fast_trainer import _native
+from fast_trainer.core._errors import InputError
 from fast_trainer.models._gpu_aggregate import sum_edges
 from fast_trainer.models._gpu_fields import runs_kernels
 from fast_trainer.models._workspace import matrix, new_matrix, runs_natively
@@ -20,7 +21,7 @@ class Aggregation(NamedTuple):
 
     out[d, h] = scale[d] * (sum of edge_weights[e, h] * x[indices[e]] over d's edges) + own_weights[d, h] * x[d]
 
-    A row of the output holds its heads side by side.
+    A row of the output holds its heads side by side. Without own weights, the destinations need not be rows of x.
     """
 
     indptr: Tensor
@@ -38,6 +39,8 @@ class Aggregation(NamedTuple):
 
         Slicing x instead would cost a second gradient of all of x.
         """
+        if x.shape[0] < self.indptr.shape[0] - 1:
+            raise InputError(f"x has {x.shape[0]} rows, but the block has more sources.")
         return self._apply(x, True)
 
     def plain(self, x: Tensor) -> Tensor:
@@ -117,7 +120,7 @@ def _weight_gradients(
     gradient: Tensor, x: Tensor, indptr: Tensor, indices: Tensor, scale: Tensor | None, heads: int
 ) -> tuple[Tensor, Tensor]:
     of_edges, of_own = new_matrix(len(indices), heads), new_matrix(len(gradient), heads)
-    how = Aggregation(indptr, indices, None, scale, of_own).native()
+    how = Aggregation(indptr, indices, of_edges, scale).native()
     how.weight_gradients(matrix(x), matrix(gradient), of_edges.numpy(), of_own.numpy(), torch.get_num_threads())
     return of_edges, of_own
 
