@@ -27,7 +27,7 @@ def in_time_order(data: GraphData, clock: Clock, scratch: Path | None = None) ->
         key: _sorted(edges, data.node_sets[key.source].times, scratch and scratch / f"by-time-{number}")
         for number, (key, edges) in enumerate(data.edge_sets.items())
     }
-    node_sets = {name: replace(nodes, draw_keys=_draw_keys(nodes)) for name, nodes in data.node_sets.items()}
+    node_sets = {name: replace(nodes, draw_keys=id_hashes(nodes)) for name, nodes in data.node_sets.items()}
     timed = [data.examples.times, *(each.times for each in (*node_sets.values(), *edge_sets.values()))]
     end = max((int(chunk.max()) for times in timed if times is not None for _, chunk in row_chunks(times)), default=0)
     return GraphData(node_sets, edge_sets, data.examples, replace(clock, end=0 if end == NO_TIME else end))
@@ -71,12 +71,13 @@ def _sorted(edges: Graph, source_times: np.ndarray | None, folder: Path | None) 
     return replace(edges, **arrays)  # type: ignore[arg-type]
 
 
-def _draw_keys(nodes: NodeSet) -> np.ndarray:
+def id_hashes(nodes: NodeSet) -> np.ndarray:
     """A hash of each node's id. Draws follow it and not the node's number, which later rows may change."""
     keys = np.empty(nodes.count, np.int64)
     for start in range(0, nodes.count, _IDS_PER_CHUNK):
         rows = np.arange(start, min(start + _IDS_PER_CHUNK, nodes.count))
-        ids = to_ragged(pa.array(rows)) if nodes.ids is None else nodes.ids.take(rows)
+        numbers = rows if nodes.original_index is None else nodes.original_index[rows]
+        ids = to_ragged(pa.array(numbers)) if nodes.ids is None else nodes.ids.take(rows)
         keys[rows] = _hashes(ids).view(np.int64)
     return keys
 
