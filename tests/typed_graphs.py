@@ -48,3 +48,9 @@ def typed_dataset(seed=0, papers=60, *, times=None, edge_features=False) -> ft.D
     """`hetero_data` as a dataset. The papers are the examples, and they have times if the nodes do."""
     data = hetero_data(seed, papers, times=times, edge_features=edge_features)
     return ft.Dataset.from_pyg(data, edge_attr="edge_attr" if edge_features else None, time_attr=times and "time")
+
+
+def edge_index_of(edges):
+    """A stored relation's edges, back in the user's order."""
+    targets = np.repeat(np.arange(edges.num_nodes), np.diff(edges.indptr))
+    return np.stack([edges.indices, targets])[:, np.argsort(edges.original_ids(slice(None)))]

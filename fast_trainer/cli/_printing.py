@@ -34,6 +34,28 @@ def _counts(counts: dict[str, int]) -> str:
     return ", ".join(listed[:_MOST_CLASSES_SHOWN]) + (f", and {more:,} more" if more > 0 else "")
 
 
+def _has_types(facts: dict[str, Any]) -> bool:
+    return len(facts["node_types"]) > 1 or len(facts["edge_types"]) > 1
+
+
+def _set_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    """A row for each node type and each relation."""
+    times = facts["times"] or {"nodes": {}, "edges": [None] * len(facts["edge_types"])}
+
+    def details(count: int, width: int, span: list[str] | None) -> str:
+        return f"{count:,}" + (f", {width:,} features" if width else "") + (f", {' to '.join(span)}" if span else "")
+
+    nodes = zip(facts["node_types"].items(), facts["node_features"].values(), strict=True)
+    edges = zip(facts["edge_types"], facts["edge_features"], times["edges"], strict=True)
+    return [
+        *(("type", f"{name}: {details(count, width, times['nodes'].get(name))}") for (name, count), width in nodes),
+        *(
+            ("relation", f"{each['name']} ({each['source']} -> {each['target']}): {details(each['count'], *rest)}")
+            for each, *rest in edges
+        ),
+    ]
+
+
 def dataset_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     kind = "directed and weighted" if facts["weighted"] else "directed"
     rows = [
@@ -42,14 +64,14 @@ def dataset_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
             "edges",
             f"{facts['num_edges']:,} {kind} ({facts['num_loops']:,} loops, {facts['num_repeated_edges']:,} repeats)",
         ),
-        (
-            "features",
-            f"{facts['num_features']:,} {facts['feature_dtype']}"
-            if facts["num_features"]
-            else "none; models get degree features",
-        ),
     ]
-    examples = "subgraphs" if facts["num_subgraphs"] else "nodes"
+    if not _has_types(facts):
+        stand_in = "none" if facts["times"] else "none; models get degree features"
+        width = facts["num_features"]
+        rows.append(("features", f"{width:,} {facts['feature_dtype']}" if width else stand_in))
+    if _has_types(facts) or facts["times"] or any(facts["edge_features"]):
+        rows += _set_rows(facts)
+    examples = facts["examples"]["kind"] + (f" of {facts['examples']['node_type']}" if _has_types(facts) else "")
     if facts["num_subgraphs"]:
         rows.append(("subgraphs", f"{facts['num_subgraphs']:,}"))
     task = f"{facts['task']}, on {facts['num_labelled']:,} labelled {examples}" if facts["task"] else "none (no labels)"
@@ -58,7 +80,11 @@ def dataset_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("classes", f"{facts['num_classes']:,} ({_counts(facts['class_counts'])})"))
     if facts["task"] == "binary":
         rows.append(("positive", list(facts["class_counts"])[-1]))
-    return [*rows, ("splits", _counts(facts["splits"])), *(part_rows(facts) if len(facts["parts"]) > 1 else ())]
+    rows.append(("splits", _counts(facts["splits"])))
+    spans = facts["times"]["splits"].items() if facts["times"] else ()
+    if asked := [f"{name}: {' to '.join(span)}" for name, span in spans if span]:
+        rows.append(("asked at", ", ".join(asked)))
+    return [*rows, *(part_rows(facts) if len(facts["parts"]) > 1 else ())]
 
 
 def part_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:

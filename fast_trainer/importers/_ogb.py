@@ -6,30 +6,25 @@ Only its table of data sets is read.
 
 import csv
 import importlib.util
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 
-from fast_trainer.core._errors import InputError, first_line, shown
+from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._files import check_replaceable, locked, staged_folder
-from fast_trainer.core._progress import progress_bar
-from fast_trainer.data._arrays import NpyWriter, row_chunks
+from fast_trainer.data._arrays import row_chunks
 from fast_trainer.data._edge_sorter import check_node_count
 from fast_trainer.data._features import check_table
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import labels_from_array
-from fast_trainer.data._splits import STANDARD_SPLITS, checked_splits
+from fast_trainer.data._splits import checked_splits
 from fast_trainer.importers._archive import NpzArchive, unpack
 from fast_trainer.importers._download import download
 from fast_trainer.importers._job import ImportJob, add_numbered_edges
-from fast_trainer.importers._torch_file import load_torch_file, split_dict
+from fast_trainer.importers._ogb_files import read_numbers, read_splits, single_count, text_file
+from fast_trainer.importers._ogb_typed import is_typed_folder, read_typed_folder
 
 _Facts = dict[str, str]
-_BLOCK_BYTES = 16 << 20
-_SPLIT_DICT = "split_dict.pt"
 
 
 def _catalogue() -> dict[str, _Facts]:
@@ -42,13 +37,15 @@ def _catalogue() -> dict[str, _Facts]:
 
 
 def is_ogb_folder(folder: Path) -> bool:
-    return any((folder / "raw" / name).exists() for name in ("data.npz", "edge.csv.gz", "edge.csv", "relations"))
+    return is_typed_folder(folder) or any(
+        (folder / "raw" / n).exists() for n in ("data.npz", "edge.csv.gz", "edge.csv")
+    )
 
 
 def read_ogb_by_name(name: str, job: ImportJob) -> GraphData:
-    catalogue = {key: facts for key, facts in _catalogue().items() if facts["is hetero"] != "True"}
+    catalogue = _catalogue()
     if name not in catalogue:
-        raise InputError(f"{shown(name)} is not one of OGB's homogeneous node data sets: {', '.join(catalogue)}.")
+        raise InputError(f"{shown(name)} is not one of OGB's node data sets: {', '.join(catalogue)}.")
     facts, root = catalogue[name], job.download_root
     # We use ogb's own folder names, so that an existing download is found.
     folder = root / name.replace("-", "_")
@@ -102,8 +99,8 @@ class _RawFiles:
             archive = self._archive_of[binary_name]
             array = archive[binary_name]
             return array.T if binary_name == "edge_index" else array, archive.label(binary_name)
-        path = _text_file(self._raw, name)
-        return (_read_numbers(path, dtype, self._scratch) if path.exists() else None), str(path)
+        path = text_file(self._raw, name)
+        return (read_numbers(path, dtype, self._scratch) if path.exists() else None), str(path)
 
     def require(self, name: str, binary_name: str) -> tuple[np.ndarray, str]:
         array, label = self.get(name, binary_name, np.int64)
@@ -112,46 +109,16 @@ class _RawFiles:
         return array, label
 
 
-def _text_file(folder: Path, name: str) -> Path:
-    plain = folder / f"{name}.csv"
-    return plain if plain.exists() else folder / f"{name}.csv.gz"
-
-
-def _read_numbers(path: Path, dtype: type, scratch: Path) -> np.ndarray:
-    """Reads a headerless table of numbers into a mapped matrix."""
-    try:
-        with pa.input_stream(path) as stream:
-            first_row = stream.read(_BLOCK_BYTES).partition(b"\n")[0]
-        names = [str(column) for column in range(first_row.count(b",") + 1)]
-        writer = NpyWriter(scratch / f"raw-{path.name}.npy", dtype, (len(names),))
-        if not first_row:
-            return writer.finish()
-        batches = pyarrow.csv.open_csv(
-            path,
-            pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES),
-            convert_options=pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.from_numpy_dtype(dtype))),
-        )
-        with progress_bar(f"reading {path.name}", None, "row") as bar:
-            for batch in batches:
-                if dtype is np.int64 and any(column.null_count for column in batch.columns):
-                    raise InputError(f"{path} has an empty cell where a number must be.")
-                writer.append(np.column_stack([column.to_numpy(zero_copy_only=False) for column in batch.columns]))
-                bar.update(len(batch))
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} could not be read as a table of numbers: {first_line(error)}.") from error
-    return writer.finish()
-
-
 def _read(folder: Path, facts: _Facts, job: ImportJob) -> GraphData:
-    if (folder / "raw" / "relations").exists():
-        raise InputError(f"{folder} holds a heterogeneous graph, which is not supported.")
+    if is_typed_folder(folder):
+        return read_typed_folder(folder, facts.get("split"), job)
     raw = _RawFiles(folder, job.scratch)
-    num_nodes = _single_count(*raw.require("num-node-list", "num_nodes_list"))
+    num_nodes = single_count(*raw.require("num-node-list", "num_nodes_list"))
     check_node_count(num_nodes)
     edges, edges_label = raw.require("edge", "edge_index")
     edges = edges if len(edges) else np.zeros((0, 2), np.int64)
     listed, listed_label = raw.get("num-edge-list", "num_edges_list", np.int64)
-    if listed is not None and _single_count(listed, listed_label) != len(edges):
+    if listed is not None and single_count(listed, listed_label) != len(edges):
         raise InputError(f"{edges_label} has {len(edges)} edges, but {listed_label} says {listed.item()}.")
 
     labels, labels_label = raw.get("node-label", "node_label", np.float32)
@@ -170,14 +137,8 @@ def _read(folder: Path, facts: _Facts, job: ImportJob) -> GraphData:
         job.finish_graph(sorter, num_nodes),
         None if features is None else job.features.write_array(features, num_nodes, features_label),
         None if labels is None else labels_from_array(labels, num_nodes, labels_label, job.config.task),
-        checked_splits(dict(_splits(folder / "split", facts, job)), num_nodes),
+        checked_splits(read_splits(folder / "split", facts.get("split"), job), num_nodes),
     )
-
-
-def _single_count(counts: np.ndarray, label: str) -> int:
-    if counts.size != 1 or counts.dtype.kind not in "iu" or counts.item() < 0:
-        raise InputError(f"{label} must hold one count, since a dataset is one graph, but holds {shown(counts)}.")
-    return int(counts.item())
 
 
 def _incident_means(edges: np.ndarray, edge_features: np.ndarray, num_nodes: int, label: str) -> np.ndarray:
@@ -190,34 +151,3 @@ def _incident_means(edges: np.ndarray, edge_features: np.ndarray, num_nodes: int
             for column, total in enumerate(sums):
                 total += np.bincount(ends, rows[:, column], num_nodes)
     return (sums / np.maximum(counts, 1)).T
-
-
-def _splits(folder: Path, facts: _Facts, job: ImportJob) -> Iterator[tuple[str, np.ndarray]]:
-    present = sorted(path.name for path in folder.iterdir() if path.is_dir()) if folder.is_dir() else []
-    name = job.config.split_name or (present[0] if len(present) == 1 else facts.get("split"))
-    if job.config.random_split is not None:
-        return
-    if not (present or job.config.split_name):
-        if (folder / _SPLIT_DICT).exists():
-            job.notes.append(f"the split is {folder / _SPLIT_DICT}")
-            yield from _saved_splits(folder / _SPLIT_DICT)
-        return
-    if name is None or name not in present:
-        raise InputError(f"{folder} holds the splits {present}; choose one with --split-name.")
-    job.notes.append(f"the split is {shown(name)}")
-    has_lists = all(_text_file(folder / name, split).exists() for split in STANDARD_SPLITS)
-    if not has_lists and (folder / name / _SPLIT_DICT).exists():
-        yield from _saved_splits(folder / name / _SPLIT_DICT)
-        return
-    for split in STANDARD_SPLITS:
-        path = _text_file(folder / name, split)
-        if not path.exists():
-            raise InputError(f"{path} is missing; restore it, or pass --random-split.")
-        yield split, _read_numbers(path, np.int64, job.scratch).reshape(-1)
-
-
-def _saved_splits(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    splits = split_dict(load_torch_file(path, required=True), path)
-    if not splits:
-        raise InputError(f"{path} holds no split; restore it, or pass --random-split.")
-    yield from splits.items()

@@ -38,8 +38,8 @@ class TypedArrays:
         sorter = EdgeSorter(scratch, is_within and self._job.config.undirected, weighted)
         for chunk in chunks:
             sorter.add(*chunk)
-        graph = self._job.finish_graph(sorter, self._counts[key.target])
-        self.edge_sets[key] = replace(graph, source_count=None if is_within else self._counts[key.source])
+        sources, targets = self._counts[key.source], self._counts[key.target]
+        self.edge_sets[key] = self._job.finish_graph(sorter, targets) if is_within else sorter.finish(targets, sources)
 
     def add_reverses(self) -> None:
         """Adds rev_NAME for each relation that is not undirected, and is not already one of such a pair."""

@@ -10,15 +10,9 @@ import fast_trainer as ft
 from fast_trainer.data._dataset import check_dataset, data_of, fingerprint_of
 from fast_trainer.data._format import verify_folder
 from fast_trainer.data._times import MILLION, NO_TIME
-from tests.typed_graphs import hetero_data, typed_dataset
+from tests.typed_graphs import edge_index_of, hetero_data, typed_dataset
 
 RING = torch.tensor([[0, 1, 2, 3, 0], [1, 2, 3, 0, 2]])
-
-
-def edge_index_of(edges):
-    """The stored edges, back in the user's order."""
-    targets = np.repeat(np.arange(edges.num_nodes), np.diff(edges.indptr))
-    return np.stack([edges.indices, targets])[:, np.argsort(edges.original_ids(slice(None)))]
 
 
 @pytest.mark.parametrize("times", [None, "nodes", "edges", "both"])
@@ -58,7 +52,7 @@ def test_edge_features_and_times_are_ignored_unless_named():
 def test_what_has_no_typed_meaning_raises():
     dataset = typed_dataset()
     for ask in (lambda: dataset.indptr, lambda: dataset.original_index, lambda: dataset.features([0])):
-        with pytest.raises(ft.InputError, match="typed dataset|needs one node type"):
+        with pytest.raises(ft.InputError, match=r"typed dataset|needs one node type"):
             ask()
     with pytest.raises(ft.InputError, match="no node type 'venue'"):
         dataset.features([0], type="venue")

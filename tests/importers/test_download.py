@@ -86,6 +86,6 @@ def test_a_download_that_was_complete_but_not_renamed_is_kept(cli, server, tmp_p
 
 def test_failures_name_their_cause(cli, server):
     assert "404" in cli.refuses("import", "ogb:ogbn-products", *server.options)
-    assert "ogbn-arxiv" in cli.refuses("import", "ogb:ogbn-mag", *server.options)
+    assert "ogbn-arxiv" in cli.refuses("import", "ogb:ogbn-unknown", *server.options)
     server.content = b"<html>Please log in</html>"
     assert "arxiv.zip is damaged" in cli.refuses("import", "ogb:ogbn-arxiv", *server.options)
