@@ -11,7 +11,7 @@
 #include "common/memory.h"
 #include "features/first_hop.h"
 #include "loading/batch_queue.h"
-#include "sampling/edge_set.h"
+#include "sampling/topology.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -49,21 +49,31 @@ nb::ndarray<nb::numpy, T> to_numpy(const Buffer& buffer) {
   return {buffer.as<T>(), {buffer.bytes / sizeof(T)}, owner};
 }
 
+// The start of an optional array, which must have `length` entries.
+template <class T>
+const T* checked_data(const std::optional<Vector<const T>>& array, int64_t length, const char* what) {
+  if (array && std::ssize(span_of(*array)) != length) reject("There must be ", what, ".");
+  return array ? array->data() : nullptr;
+}
+
 struct HeldGraph {
-  HeldGraph(Ids indptr_array, AnyVector indices_array, std::optional<Vector<const float>> weight_array)
-      : indptr(indptr_array), indices(indices_array), weights(weight_array) {
+  HeldGraph(Ids indptr_array, AnyVector indices_array, std::optional<Vector<const float>> weight_array,
+            std::optional<int64_t> num_sources, std::optional<Ids> time_array)
+      : indptr(indptr_array), indices(indices_array), weights(weight_array), times(time_array) {
     const bool wide = indices.dtype() == nb::dtype<int64_t>();
     if (!wide && indices.dtype() != nb::dtype<int32_t>()) reject("indices must be int32 or int64.");
     if (indptr.size() == 0) reject("indptr must have one entry more than there are nodes.");
+    if (num_sources && *num_sources < 0) reject("A graph cannot have ", *num_sources, " nodes.");
     check_aligned(indices);
-    const int64_t num_nodes = indptr.size() - 1;
-    view = {span_of(indptr).data(), indices.data(), wide, num_nodes, num_nodes, static_cast<int64_t>(indices.size())};
-    if (weights && span_of(*weights).size() != indices.size()) reject("There must be a weight for each edge.");
-    if (weights) view.weights = weights->data();
+    const int64_t num_targets = indptr.size() - 1, num_edges = indices.size();
+    view = {span_of(indptr).data(), indices.data(), wide, num_sources.value_or(num_targets), num_targets, num_edges};
+    view.weights = checked_data(weights, num_edges, "a weight for each edge");
+    view.times = checked_data(times, num_edges, "a time for each edge");
   }
   Ids indptr;
   AnyVector indices;
   std::optional<Vector<const float>> weights;
+  std::optional<Ids> times;
   EdgeSet view;
 };
 
@@ -91,11 +101,10 @@ struct HeldFirstHop {
 
   HeldFirstHop(HeldGraph held_graph, Floats edge_array, Floats source_array, bool mean, Widening stored)
       : graph(held_graph), edge_weights(edge_array), source_scale(source_array) {
-    const auto checked = [](const Floats& array, int64_t length) -> const float* {
-      if (array && std::ssize(span_of(*array)) != length) reject("A first hop's weights do not fit the graph.");
-      return array ? array->data() : nullptr;
-    };
-    view = {{checked(edge_weights, graph.view.num_edges), checked(source_scale, graph.view.num_sources)}, mean, stored};
+    view = {{checked_data(edge_weights, graph.view.num_edges, "a weight for each edge of a first hop"),
+             checked_data(source_scale, graph.view.num_sources, "a scale for each source of a first hop")},
+            mean,
+            stored};
   }
   HeldGraph graph;
   Floats edge_weights, source_scale;
@@ -108,6 +117,7 @@ struct HeldJob {
   Job run;
 };
 
+void bind_batches(nb::module_& m);
 void bind_device(nb::module_& m);
 void bind_features(nb::module_& m);
 void bind_layers(nb::module_& m);

@@ -11,29 +11,6 @@
 namespace ft {
 namespace {
 
-nb::object bytes_or_none(const std::optional<Buffer>& buffer) {
-  if (!buffer) return nb::none();
-  return to_numpy<uint8_t>(*buffer).cast();
-}
-
-template <class Held>
-std::optional<decltype(Held::view)> view_of(const std::optional<Held>& held) {
-  return held ? std::optional(held->view) : std::nullopt;
-}
-
-struct HeldMaker {
-  HeldMaker(HeldGraph held_graph, std::optional<HeldTable> held_features, bool mark_seeds, size_t num_hops,
-            size_t max_idle_buffers, std::optional<HeldFirstHop> held_hop)
-      : graph(held_graph),
-        features(held_features),
-        first_hop(held_hop),
-        maker(graph.view, {view_of(features), mark_seeds, view_of(first_hop)}, num_hops, max_idle_buffers) {}
-  HeldGraph graph;
-  std::optional<HeldTable> features;
-  std::optional<HeldFirstHop> first_hop;
-  BatchMaker maker;
-};
-
 // A forked child inherits the queue but not its threads, so it must neither
 // wait for them nor join them.
 class HeldQueue {
@@ -85,26 +62,6 @@ class HeldQueue {
   std::unique_ptr<BatchQueue> queue_;
 };
 
-// Python's handle on a recording, which it shares with the jobs that use it.
-struct HeldRecording {
-  std::shared_ptr<Recording> recording = std::make_shared<Recording>();
-};
-
-std::vector<std::shared_ptr<Allocation>> pinnable_allocations(const PreparedBatch& batch) {
-  std::vector<std::shared_ptr<Allocation>> found;
-  const auto add = [&](const std::optional<Buffer>& buffer) {
-    if (buffer && (*buffer->loan)->owns_pages()) found.push_back(*buffer->loan);
-  };
-  add(batch.features);
-  add(batch.aggregate);
-  add(batch.sample.nodes);
-  for (const SampledHop& hop : batch.sample.hops) {
-    add(hop.indptr);
-    add(hop.indices);
-  }
-  return found;
-}
-
 void translate_bad_input(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
@@ -129,8 +86,16 @@ void bind_sampling(nb::module_& m) {
                                 "labor"_a, "weighted"_a);
 
   nb::class_<HeldGraph>(m, "Graph")
-      .def(nb::init<Ids, AnyVector, std::optional<Vector<const float>>>(), "indptr"_a.noconvert(),
-           "indices"_a.noconvert(), "weights"_a.noconvert() = nb::none())
+      .def(nb::init<Ids, AnyVector, std::optional<Vector<const float>>, std::optional<int64_t>, std::optional<Ids>>(),
+           "indptr"_a.noconvert(), "indices"_a.noconvert(), "weights"_a.noconvert() = nb::none(),
+           "num_sources"_a = nb::none(), "times"_a.noconvert() = nb::none())
+      .def(
+          "count_visible",
+          [](const HeldGraph& graph, Ids nodes, Ids times, Vector<int64_t> degrees) {
+            nb::gil_scoped_release unlocked;
+            count_visible(graph.view, span_of(nodes), span_of(times), span_of(degrees));
+          },
+          "nodes"_a.noconvert(), "times"_a.noconvert(), "degrees"_a.noconvert())
       .def(
           "drawn_edges",
           [](const HeldGraph& graph, Ids nodes, Hop hop) {
@@ -151,51 +116,8 @@ void bind_sampling(nb::module_& m) {
           "values"_a.noconvert(), "totals"_a.noconvert());
 }
 
-void bind_batches(nb::module_& m) {
-  nb::class_<Allocation>(m, "Allocation")
-      .def_prop_ro("address", [](const Allocation& a) { return reinterpret_cast<uintptr_t>(a.data()); })
-      .def_prop_ro("size", &Allocation::size)
-      .def_prop_ro("retired", [](const Allocation& a) { return a.retired.load(); });
-
-  nb::class_<PreparedBatch>(m, "PreparedBatch")
-      .def("nodes", [](const PreparedBatch& batch) { return to_numpy<int64_t>(batch.sample.nodes); })
-      .def("hops",
-           [](const PreparedBatch& batch) {
-             nb::list hops;
-             for (const SampledHop& hop : batch.sample.hops) {
-               hops.append(
-                   nb::make_tuple(to_numpy<int64_t>(hop.indptr), to_numpy<int64_t>(hop.indices), hop.num_sources));
-             }
-             return hops;
-           })
-      .def("features", [](const PreparedBatch& batch) { return bytes_or_none(batch.features); })
-      .def("aggregate", [](const PreparedBatch& batch) { return bytes_or_none(batch.aggregate); })
-      .def("weights",
-           [](const PreparedBatch& batch) {
-             return bytes_or_none(batch.sample.hops.at(batch.sample.hops.size() - 1).weights);
-           })
-      .def("allocations", &pinnable_allocations)
-      .def_ro("sample_seconds", &PreparedBatch::sample_seconds)
-      .def_ro("gather_seconds", &PreparedBatch::gather_seconds);
-}
-
 void bind_loading(nb::module_& m) {
-  nb::class_<HeldRecording>(m, "Recording").def(nb::init<>());
-
   nb::class_<HeldJob>(m, "Job").def("run", [](const HeldJob& job) { return job.run(StopFlag()); }, Unlocked());
-
-  nb::class_<HeldMaker>(m, "BatchMaker")
-      .def(nb::init<HeldGraph, std::optional<HeldTable>, bool, size_t, size_t, std::optional<HeldFirstHop>>(),
-           "graph"_a, "features"_a.none(), "mark_seeds"_a, "num_hops"_a, "max_idle_buffers"_a, "first_hop"_a.none())
-      .def(
-          "job",
-          [](HeldMaker& held, Ids seeds, std::optional<Ids> groups, std::vector<Hop> hops, HeldRecording* recording) {
-            BatchRequest request{copy_of(seeds), groups ? copy_of(*groups) : std::vector<int64_t>(), std::move(hops),
-                                 recording ? recording->recording : nullptr};
-            return HeldJob{
-                [&held, request = std::move(request)](const StopFlag& stop) { return held.maker.make(request, stop); }};
-          },
-          "seeds"_a.noconvert(), "groups"_a.noconvert().none(), "hops"_a, "recording"_a.none(), nb::keep_alive<0, 1>());
 
   nb::class_<HeldQueue>(m, "BatchQueue")
       .def(nb::init<size_t, size_t>(), "num_threads"_a, "capacity"_a)
@@ -247,9 +169,9 @@ NB_MODULE(_native, m) {
   m.def("instructions", &ft::instructions);
   m.def("limit_instructions", &ft::limit_instructions, "most"_a);
   ft::bind_sampling(m);
-  ft::bind_batches(m);
   ft::bind_features(m);
   ft::bind_loading(m);
+  ft::bind_batches(m);
   ft::bind_layers(m);
   ft::bind_device(m);
   ft::bind_subgraphs(m);

@@ -1,9 +1,10 @@
 import enum
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 _Result = TypeVar("_Result")
+_Optional: TypeAlias = np.ndarray | None
 
 class Instructions(enum.Enum):
     portable = 0
@@ -19,7 +20,15 @@ class Hop:
     def __init__(self, fanout: int, replace: bool, key: int, labor: bool, weighted: bool) -> None: ...
 
 class Graph:
-    def __init__(self, indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray | None = None) -> None: ...
+    def __init__(
+        self,
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        weights: np.ndarray | None = None,
+        num_sources: int | None = None,
+        times: np.ndarray | None = None,
+    ) -> None: ...
+    def count_visible(self, nodes: np.ndarray, times: np.ndarray, degrees: np.ndarray) -> None: ...
     def drawn_edges(self, nodes: np.ndarray, hop: Hop) -> np.ndarray: ...
     def spread(self, values: np.ndarray, totals: np.ndarray) -> None: ...
 
@@ -88,11 +97,11 @@ class LookaheadCache(RowCache):
     def restart(self, unfilled_slots: np.ndarray) -> None: ...
 
 class PreparedBatch:
-    def nodes(self) -> np.ndarray: ...
-    def hops(self) -> list[tuple[np.ndarray, np.ndarray, int]]: ...
-    def features(self) -> np.ndarray | None: ...
+    # For each node set: the nodes, their groups, their ages and the bytes of their rows.
+    def sets(self) -> list[tuple[np.ndarray, _Optional, _Optional, _Optional]]: ...
+    # For each hop and relation: indptr, indices, the number of sources, weights, edge ids and visible degrees.
+    def hops(self) -> list[list[tuple[np.ndarray, np.ndarray, int, _Optional, _Optional, _Optional]]]: ...
     def aggregate(self) -> np.ndarray | None: ...
-    def weights(self) -> np.ndarray | None: ...
     def allocations(self) -> list[Allocation]: ...
     @property
     def sample_seconds(self) -> float: ...
@@ -101,6 +110,9 @@ class PreparedBatch:
 
 class Recording: ...
 
+class Timing:
+    def __init__(self, times: np.ndarray, frozen_at: int, latest: bool, ticks_per_unit: float) -> None: ...
+
 # Job and BatchQueue are generic only here, so annotations that subscript them must not be evaluated.
 class Job(Generic[_Result]):
     def run(self) -> _Result: ...
@@ -108,15 +120,20 @@ class Job(Generic[_Result]):
 class BatchMaker:
     def __init__(
         self,
-        graph: Graph,
-        features: Table | None,
+        node_sets: list[tuple[int, np.ndarray | None, np.ndarray | None]],
+        relations: list[tuple[Graph, int, int]],
+        tables: list[Table | None],
         mark_seeds: bool,
         num_hops: int,
         max_idle_buffers: int,
         first_hop: FirstHop | None,
     ) -> None: ...
     def job(
-        self, seeds: np.ndarray, groups: np.ndarray | None, hops: list[Hop], recording: Recording | None
+        self,
+        seeds: list[tuple[np.ndarray, np.ndarray | None]],
+        hops: list[list[Hop]],
+        timing: Timing | None,
+        recording: Recording | None,
     ) -> Job[PreparedBatch]: ...
 
 class BatchQueue(Generic[_Result]):

@@ -18,25 +18,22 @@ struct Recording {
 };
 
 // What one of Loader's batches is drawn from.
-struct BatchRequest {
-  std::vector<int64_t> seeds;
-  std::vector<int64_t> groups;  // see Sampler::start
-  std::vector<Hop> hops;
-  std::shared_ptr<Recording> recording;  // optional
+struct BatchRequest : SampleRequest {
+  std::shared_ptr<Recording> recording = nullptr;  // optional
 };
 
 // A sample with its feature rows, and the time that each took.
 struct PreparedBatch {
   Sample sample;
-  std::optional<Buffer> features;
-  std::optional<Buffer> aggregate;  // the fused hop's sums
+  std::vector<std::optional<Buffer>> features;  // by node set
+  std::optional<Buffer> aggregate;              // the fused hop's sums
   double sample_seconds = 0;
   double gather_seconds = 0;
 };
 
-// What is gathered for each batch. Without a table, batches are only sampled.
+// What is gathered for each batch.
 struct BatchFeatures {
-  std::optional<Table> table;
+  std::vector<std::optional<Table>> tables;  // by node set; nothing is gathered for a set without one
   // Appends a float32 column to the features: 1 for seeds, else 0.
   bool mark_seeds = false;
   std::optional<FirstHop> first_hop = std::nullopt;  // if given, the last hop drawn is fused
@@ -46,7 +43,7 @@ struct BatchFeatures {
 // threads, so that buffers and working memory are reused between epochs.
 class BatchMaker {
  public:
-  BatchMaker(const EdgeSet& edges, const BatchFeatures& features, size_t num_hops, size_t max_idle_buffers);
+  BatchMaker(const Topology& topology, const BatchFeatures& features, size_t num_hops, size_t max_idle_buffers);
   PreparedBatch make(const BatchRequest& request, const StopFlag& stop);
 
  private:
@@ -56,7 +53,7 @@ class BatchMaker {
   BatchFeatures features_;
   SamplerPool samplers_;
   SamplePools sample_pools_;
-  BufferPool feature_pool_;
+  std::vector<BufferPool> feature_pools_;
   BufferPool aggregate_pool_;
 };
 

@@ -5,7 +5,7 @@ namespace ft {
 SubgraphMaker::SubgraphMaker(const EdgeSet& edges, SubgraphOptions options, size_t max_idle_buffers)
     : options_(std::move(options)),
       samplers_(edges),
-      pools_(options_.fanouts.size(), max_idle_buffers),
+      pools_(samplers_.topology(), options_.fanouts.size(), max_idle_buffers),
       max_idle_buffers_(max_idle_buffers) {
   if (options_.disjoint && options_.induced) reject("An induced subgraph can be neither disjoint nor temporal.");
   if (edges.times && !options_.disjoint) reject("Temporal sampling must be disjoint.");

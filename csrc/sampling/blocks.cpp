@@ -27,32 +27,77 @@ void weigh(const EdgeSet edges, const Edge* stored, std::span<const int64_t> nod
   }
 }
 
-}  // namespace
-
-Sample Sample::copy_into(SamplePools& pools) const {
-  const auto copy = [](BufferPool& pool, const Buffer& from) { return pool.copy_of(from.as<void>(), from.bytes); };
-  Sample result{copy(pools.nodes, nodes), {}};
-  for (size_t h = 0; h < hops.size(); ++h) {
-    const SampledHop& hop = hops[h];
-    HopPools& into = pools.hops.at(h);
-    result.hops.push_back({copy(into.indptr, hop.indptr), copy(into.indices, hop.indices), hop.num_sources});
-    if (hop.weights) result.hops.back().weights = copy(into.weights, *hop.weights);
-    if (hop.edge_ids) result.hops.back().edge_ids = copy(into.edge_ids, *hop.edge_ids);
+// A node without a time, or a seed that is younger than its example, has the age 0.
+Buffer ages_of(std::span<const int64_t> nodes, std::span<const int64_t> groups, const int64_t* node_times,
+               const Timing& timing, BufferPool& pool) {
+  const Buffer result = pool.acquire(nodes.size() * sizeof(float));
+  float* const ages = result.as<float>();
+  std::fill_n(ages, nodes.size(), 0.0f);
+  for (size_t i = 0; node_times && i < nodes.size(); ++i) {
+    prefetch(node_times + nodes[std::min<size_t>(i + kEdgesAhead, nodes.size() - 1)]);
+    const int64_t then = node_times[nodes[i]], now = timing.times[groups[i]];
+    if (then != kNoTime && then < now) ages[i] = (static_cast<uint64_t>(now) - then) / timing.ticks_per_unit;
   }
   return result;
 }
 
-Sample sample_blocks(Sampler& sampler, std::span<const int64_t> seeds, std::span<const int64_t> groups,
-                     std::span<const Hop> hops, const Weighting* fused, SamplePools& pools, const StopFlag& stop) {
-  sampler.start(seeds, groups, {Frontier::kAllNodes});
-  NodeList nodes(pools.nodes, seeds);
-  Sample result;
-  for (size_t h = 0; h < hops.size(); ++h) {
-    result.hops.push_back(fused && h + 1 == hops.size()
-                              ? draw_fused_hop(sampler.edges(), nodes.span(), hops[h], *fused, pools.hops.at(h), stop)
-                              : sampler.expand(nodes, hops[h], pools.hops.at(h), stop));
+}  // namespace
+
+Sample Sample::copy_into(SamplePools& pools) const {
+  const auto copy = [](BufferPool& pool, const Buffer& from) { return pool.copy_of(from.as<void>(), from.bytes); };
+  const auto copy_any = [&](BufferPool& pool, const std::optional<Buffer>& from) {
+    return from ? std::optional(copy(pool, *from)) : std::nullopt;
+  };
+  Sample result{{}, std::vector<std::vector<SampledHop>>(hops.size())};
+  for (size_t s = 0; s < sets.size(); ++s) {
+    NodePools& into = pools.sets.at(s);
+    result.sets.push_back(
+        {copy(into.nodes, sets[s].ids), copy_any(into.groups, sets[s].groups), copy_any(into.ages, sets[s].ages)});
   }
-  result.nodes = nodes.buffer();
+  for (size_t h = 0; h < hops.size(); ++h) {
+    for (size_t r = 0; r < hops[h].size(); ++r) {
+      const SampledHop& hop = hops[h][r];
+      HopPools& into = pools.hops.at(h).at(r);
+      result.hops[h].push_back({copy(into.indptr, hop.indptr), copy(into.indices, hop.indices), hop.num_sources,
+                                copy_any(into.weights, hop.weights), copy_any(into.edge_ids, hop.edge_ids),
+                                copy_any(into.degrees, hop.degrees)});
+    }
+  }
+  return result;
+}
+
+Sample sample_blocks(Sampler& sampler, const SampleRequest& request, const Weighting* fused, SamplePools& pools,
+                     const StopFlag& stop) {
+  const Topology& topology = sampler.topology();
+  const std::optional<Timing>& timing = request.timing;
+  if (fused && (timing || topology.node_sets.size() != 1 || topology.relations.size() != 1)) {
+    reject("Only a graph without types and times can be fused.");
+  }
+  SamplingRules rules;
+  std::vector<int64_t> horizons;
+  if (timing) {
+    for (const int64_t time : timing->times) horizons.push_back(std::min(time, timing->frozen_at));
+    // Later rows may change the nodes' numbers, so those must not decide the order of examples that are kept apart.
+    const bool apart = std::ranges::any_of(request.seeds, [](const SetSeeds& set) { return !set.groups.empty(); });
+    rules = {Frontier::kAllNodes, GroupViews{horizons, true, timing->latest}, apart, true};
+  }
+  std::vector<NodeList> nodes = sampler.start(request.seeds, rules, pools);
+  Sample result;
+  for (size_t h = 0; h < request.hops.size(); ++h) {
+    if (fused && h + 1 == request.hops.size()) {
+      result.hops.push_back({draw_fused_hop(topology.relations[0].edges, nodes[0].span(), request.hops[h].at(0), *fused,
+                                            pools.hops.at(h)[0], stop)});
+    } else {
+      result.hops.push_back(sampler.expand(nodes, request.hops[h], pools.hops.at(h), stop));
+    }
+  }
+  for (size_t s = 0; s < nodes.size(); ++s) {
+    SampledNodes& set = result.sets.emplace_back(SampledNodes{nodes[s].buffer()});
+    if (!timing) continue;
+    const std::span<const int64_t> groups = sampler.node_groups(s);
+    set.groups = pools.sets[s].groups.copy_of(groups.data(), groups.size_bytes());
+    set.ages = ages_of(nodes[s].span(), groups, topology.node_sets[s].times, *timing, pools.sets[s].ages);
+  }
   return result;
 }
 

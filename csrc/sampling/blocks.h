@@ -6,17 +6,39 @@
 
 namespace ft {
 
+// A batch's nodes in one node set. The arrays have an entry for each node.
+struct SampledNodes {
+  Buffer ids;                                   // int64: the seeds as given, then each hop's new nodes
+  std::optional<Buffer> groups = std::nullopt;  // int64; only with times
+  std::optional<Buffer> ages = std::nullopt;    // float32; only with times
+};
+
 // A batch's nodes and the edges of its blocks.
 struct Sample {
-  Buffer nodes;                  // int64: the seeds as given, then each hop's new nodes
-  std::vector<SampledHop> hops;  // the hop next to the seeds first
+  std::vector<SampledNodes> sets;
+  std::vector<std::vector<SampledHop>> hops;  // the hop next to the seeds first, and then by relation
 
   Sample copy_into(SamplePools& pools) const;
 };
 
-// Sampler::start describes `seeds` and `groups`. If `fused` is given, the last hop is drawn by draw_fused_hop.
-Sample sample_blocks(Sampler& sampler, std::span<const int64_t> seeds, std::span<const int64_t> groups,
-                     std::span<const Hop> hops, const Weighting* fused, SamplePools& pools, const StopFlag& stop);
+// When a batch's examples are asked, in a graph with times.
+struct Timing {
+  std::vector<int64_t> times;     // one for each group; ages count back from it
+  int64_t frozen_at = INT64_MAX;  // no group sees what is later
+  bool latest = false;            // see GroupViews
+  double ticks_per_unit = 1;      // the unit of ages
+};
+
+// What a sample is drawn from.
+struct SampleRequest {
+  std::vector<SetSeeds> seeds;
+  std::vector<std::vector<Hop>> hops;  // ordered like Sample::hops
+  std::optional<Timing> timing = std::nullopt;
+};
+
+// If `fused` is given, the last hop is drawn by draw_fused_hop. That requires a plain graph without times.
+Sample sample_blocks(Sampler& sampler, const SampleRequest& request, const Weighting* fused, SamplePools& pools,
+                     const StopFlag& stop);
 
 // Draws a hop that keeps global node ids (see SampledHop), because its sources' rows are
 // summed where they are stored. Requires that `nodes` are in the graph.
@@ -24,7 +46,7 @@ SampledHop draw_fused_hop(const EdgeSet& edges, std::span<const int64_t> nodes, 
                           const Weighting& weighting, HopPools& pools, const StopFlag& stop);
 
 // The positions of the edges that `hop` draws for `nodes`, in the order of SampledHop::indices.
-// The same arguments always give the same draws, so batches need not carry the positions.
+// The same arguments always give the same draws, so batches without times need not carry the positions.
 Buffer drawn_edges(const EdgeSet& edges, std::span<const int64_t> nodes, const Hop& hop);
 
 }  // namespace ft

@@ -9,6 +9,10 @@
 
 namespace ft {
 
+inline void check_node(int64_t node, int64_t num_nodes) {
+  if (node < 0 || node >= num_nodes) reject("Node ", node, " is not in the graph, which has ", num_nodes, " nodes.");
+}
+
 // A run of stored edges that all end at one node.
 struct EdgeRange {
   int64_t begin;
@@ -45,11 +49,7 @@ struct EdgeSet {
 
   bool has_source(int64_t node) const { return static_cast<uint64_t>(node) < static_cast<uint64_t>(num_sources); }
 
-  void check_target(int64_t node) const {
-    if (node < 0 || node >= num_targets) {
-      reject("Node ", node, " is not in the graph, which has ", num_targets, " nodes.");
-    }
-  }
+  void check_target(int64_t node) const { check_node(node, num_targets); }
 
   // Requires a node that passes check_target.
   EdgeRange edges_of(int64_t node) const {

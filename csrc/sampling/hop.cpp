@@ -14,34 +14,25 @@ constexpr int64_t kLargestSmallFanout = 64;
 constexpr int64_t kMostNodesMarkedInCache = 1 << 22;
 constexpr int64_t kMostEdges = int64_t{1} << 40;
 
-// The edges that one destination may draw from, and the key of its draws.
-struct Visible {
-  EdgeRange range;
-  uint64_t key;
-};
-
 // The two rules for what destination i sees. They are types, so that the usual case pays nothing for the other.
 struct SeesAllEdges {
+  void look_ahead(const EdgeSet& edges, int64_t node) const { prefetch(edges.indptr + node); }
   Visible operator()(const EdgeSet& edges, const Hop& hop, int64_t node, int64_t) const {
-    return {edges.edges_of(node), hop.key};
+    const EdgeRange range = edges.edges_of(node);
+    return {range, range.degree, hop.key, node};
   }
 };
 
-struct SeesAsItsGroup {
-  Destinations destinations;
+struct SeesAsListed {
+  const Visible* visible;
 
-  Visible operator()(const EdgeSet& edges, const Hop& hop, int64_t node, int64_t i) const {
-    const int64_t group = destinations.groups[i];
-    if (!edges.times) return {edges.edges_of(node), derive(hop.key, group)};
-    const auto [begin, degree] = edges.edges_until(node, destinations.group_times[group]);
-    const int64_t skipped = destinations.latest && hop.fanout >= 0 ? std::max<int64_t>(0, degree - hop.fanout) : 0;
-    return {{begin + skipped, degree - skipped}, derive(hop.key, group)};
-  }
+  void look_ahead(const EdgeSet&, int64_t) const {}
+  Visible operator()(const EdgeSet&, const Hop&, int64_t, int64_t i) const { return visible[i]; }
 };
 
 template <class Visit>
 auto with_visibility(const Destinations& destinations, Visit visit) {
-  return destinations.groups.empty() ? visit(SeesAllEdges{}) : visit(SeesAsItsGroup{destinations});
+  return destinations.visible ? visit(SeesAsListed{destinations.visible}) : visit(SeesAllEdges{});
 }
 
 // Weighted and LABOR draws read all of a node's edges. They are not inlined, which keeps the
@@ -75,7 +66,7 @@ void draw_hop(const EdgeSet edges, std::span<const int64_t> nodes, const Sees se
   indptr[0] = 0;
   for (int64_t i = 0; i < num_nodes; ++i) {
     if (i % kNodesBetweenStopChecks == 0) stop.check();
-    if (i + kNodesAhead < num_nodes) prefetch(edges.indptr + nodes[i + kNodesAhead]);
+    if (i + kNodesAhead < num_nodes) sees.look_ahead(edges, nodes[i + kNodesAhead]);
     const Visible visible = sees(edges, hop, nodes[i], i);
     const EdgeRange range = visible.range;
     const auto keyed = [&] { return Hop{hop.fanout, hop.replace, visible.key, hop.labor, hop.weighted}; };
@@ -84,9 +75,10 @@ void draw_hop(const EdgeSet edges, std::span<const int64_t> nodes, const Sees se
     }
     if (hop.weighted || shares_numbers(hop, range.degree)) [[unlikely]] {
       if (i + 2 < num_nodes) edges.prefetch_edges_of(nodes[i + 2]);
-      next = draw_by_scanning(edges, nodes[i], range, keyed(), next);
+      next = draw_by_scanning(edges, visible.name, range, keyed(), next);
     } else {
-      draw_uniform(keyed(), nodes[i], range.degree, [&](int64_t offset) { on_edge(*next++ = range.begin + offset); });
+      draw_uniform(keyed(), visible.name, range.degree,
+                   [&](int64_t offset) { on_edge(*next++ = range.begin + offset); });
     }
     after_node(indptr[i + 1] = next - out.data());
   }
@@ -125,10 +117,11 @@ void load_sources(const EdgeSet edges, const Edge* stored, std::span<int64_t> sl
 
 }  // namespace
 
-// A small fanout gives a bound without reading the graph.
+// A small fanout gives a bound without reading the graph, and listed ranges give the count itself.
 int64_t most_draws(const EdgeSet& edges, const Destinations& destinations, const Hop& hop) {
   const std::span<const int64_t> nodes = destinations.nodes;
-  if (hop.fanout >= 0 && hop.fanout <= kLargestSmallFanout) return std::ssize(nodes) * hop.fanout;
+  const bool is_small = hop.fanout >= 0 && hop.fanout <= kLargestSmallFanout;
+  if (is_small && !destinations.visible) return std::ssize(nodes) * hop.fanout;
   return with_visibility(destinations, [&](const auto sees) {
     int64_t total = 0;
     for (int64_t i = 0; i < std::ssize(nodes); ++i) {
@@ -157,7 +150,7 @@ void draw_sources(const EdgeSet& edges, const Destinations& destinations, const 
     });
   };
   // The overlapped loop is large, so it is compiled only for the usual case.
-  if (edges.numbered || out.edge_ids || !destinations.groups.empty()) {
+  if (edges.numbered || out.edge_ids || destinations.visible) {
     draw_positions(edges, destinations, hop, out, stop);
     edges.with_stored([&](const auto* stored) { load_sources(edges, stored, drawn(), out.edge_ids); });
   } else if (relabeler && edges.num_sources <= kMostNodesMarkedInCache) {

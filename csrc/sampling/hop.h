@@ -8,18 +8,14 @@
 #include "sampling/draw.h"
 #include "sampling/edge_set.h"
 #include "sampling/relabel.h"
+#include "sampling/visibility.h"
 
 namespace ft {
 
 // The nodes that a hop draws edges for, and which of their edges it may see.
 struct Destinations {
-  std::span<const int64_t> nodes;  // each has passed EdgeSet::check_target
-  // Optional: each node's group. A node that is in two groups then draws independently in each.
-  std::span<const int64_t> groups = {};
-  // Used if there are groups and the edges have times: a group sees no edge later than its time.
-  std::span<const int64_t> group_times = {};
-  // Narrows the edges that a time leaves visible to the latest `fanout` of them.
-  bool latest = false;
+  std::span<const int64_t> nodes;    // each has passed EdgeSet::check_target
+  const Visible* visible = nullptr;  // one for each node; without it, each sees all of its edges
 };
 
 // Where a hop writes its edges, as CSR. The caller provides the memory.

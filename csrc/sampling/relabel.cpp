@@ -36,6 +36,10 @@ void for_each_known(const int64_t* nodes, std::span<const Range> known, Visit vi
   }
 }
 
+void check_batch_size(int64_t num_nodes) {
+  if (num_nodes >= UINT32_MAX) reject("A batch would hold over 4 billion nodes; lower the batch size or the fanouts.");
+}
+
 constexpr int64_t kEdgesPerBlock = 512;
 constexpr int kNodesAtOnce = 6;
 constexpr size_t kRanksAhead = 24;
@@ -149,9 +153,7 @@ void Relabeler::relabel(NodeList& list, std::span<const Range> known, std::span<
     const int64_t first_new = list.size();
     for_each_known(nodes, known, [=](int64_t node, int64_t) { marks.add(node); });
     const int64_t num_marked = count_marks();
-    if (first_new + num_marked >= UINT32_MAX) {
-      reject("A batch would hold over 4 billion nodes; lower the batch size or the fanouts.");
-    }
+    check_batch_size(first_new + num_marked);
     const RankedSet marked{marks.bits, marks_before_};
 
     const int64_t num_words = num_marked / 64 + 1;
@@ -184,6 +186,38 @@ void Relabeler::relabel(NodeList& list, std::span<const Range> known, std::span<
                    [=](int64_t node, int64_t) { marks.bits[node >> 6] &= ~(uint64_t{1} << (node & 63)); });
     drain_marks(list.extend(num_marked - num_known), num_marked - num_known);
   });
+}
+
+void DrawOrderRelabeler::relabel(NodeList& list, std::span<const Range> known,
+                                 std::span<const std::span<int64_t>> sources) {
+  constexpr uint32_t kEmpty = UINT32_MAX;
+  constexpr uint64_t kSlotsPerNode = 4;
+  int64_t size = list.size(), num_known = 0, num_sources = 0;
+  for (const Range range : known) num_known += range.end - range.begin;
+  for (const std::span<int64_t> run : sources) num_sources += std::ssize(run);
+  check_batch_size(size + num_sources);
+  int64_t* const nodes = list.extend(num_sources) - size;
+
+  const uint64_t num_slots = std::bit_ceil(kSlotsPerNode * (num_known + num_sources + 1));
+  const int shift = std::countl_zero(num_slots) + 1;
+  uint32_t* const slots = slots_.reserve(num_slots);
+  std::fill_n(slots, num_slots, kEmpty);
+  const auto slot_of = [=](int64_t node) -> uint32_t& {
+    uint64_t slot = node * 0x9E3779B97F4A7C15ULL >> shift;
+    while (slots[slot] != kEmpty && nodes[slots[slot]] != node) slot = (slot + 1) & (num_slots - 1);
+    return slots[slot];
+  };
+  for_each_known(nodes, known, [=](int64_t node, int64_t position) { slot_of(node) = position; });
+  for (const std::span<int64_t> run : sources) {
+    for (int64_t& source : run) {
+      // The node is written either way, and counts only if it is new. That saves a branch.
+      uint32_t& slot = slot_of(nodes[size] = source);
+      const bool is_new = slot == kEmpty;
+      source = slot = is_new ? size : slot;
+      size += is_new;
+    }
+  }
+  list.truncate(size);
 }
 
 }  // namespace ft

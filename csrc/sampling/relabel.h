@@ -27,6 +27,7 @@ class NodeList {
 
   // Returns the unwritten new entries. Earlier spans become invalid.
   int64_t* extend(int64_t count);
+  void truncate(int64_t size) { buffer_.bytes = size * sizeof(int64_t); }
 
  private:
   BufferPool& pool_;
@@ -83,6 +84,16 @@ class Relabeler {
   Scratch<uint64_t> known_bits_;
   Scratch<uint32_t> known_before_;
   Scratch<uint32_t> known_positions_;
+};
+
+// Does Relabeler's job with a hash table as large as one group, and needs no marks. That is faster
+// for many small groups. New nodes come in the order in which they were drawn, whatever their numbers.
+class DrawOrderRelabeler {
+ public:
+  void relabel(NodeList& nodes, std::span<const Range> known, std::span<const std::span<int64_t>> sources);
+
+ private:
+  Scratch<uint32_t> slots_;
 };
 
 }  // namespace ft

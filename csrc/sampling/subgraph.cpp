@@ -32,22 +32,27 @@ Subgraph sample_subgraph(Sampler& sampler, std::span<const int64_t> seeds, std::
                          uint64_t key, const SubgraphOptions& options, SubgraphPools& pools, const StopFlag& stop) {
   std::vector<int64_t> groups(options.disjoint ? seeds.size() + 1 : 0);
   std::iota(groups.begin(), groups.end(), 0);
-  sampler.start(seeds, groups, {Frontier::kNewNodes, options.disjoint, seed_times, options.latest});
-  NodeList nodes(pools.sample.nodes, seeds);
+  SamplingRules rules{Frontier::kNewNodes};
+  if (options.disjoint) rules.views = GroupViews{seed_times, false, options.latest};
+  const SetSeeds given{{seeds.begin(), seeds.end()}, groups};
+  std::vector<NodeList> lists = sampler.start({&given, 1}, rules, pools.sample);
+  const NodeList& nodes = lists[0];
   Subgraph result;
   result.node_counts.push_back(nodes.size());
   std::vector<SampledHop> hops;
+  const bool weighted = sampler.topology().relations[0].edges.weights != nullptr;
   for (size_t h = 0; h < options.fanouts.size(); ++h) {
-    const Hop hop{options.fanouts[h], options.replace, derive(key, h), false, sampler.edges().weights != nullptr};
+    const Hop hop{options.fanouts[h], options.replace, derive(key, h), false, weighted};
     const int64_t first_new = nodes.size();
-    hops.push_back(sampler.expand(nodes, hop, pools.sample.hops.at(h), stop));
+    hops.push_back(sampler.expand(lists, {&hop, 1}, pools.sample.hops.at(h), stop)[0]);
     result.node_counts.push_back(nodes.size() - first_new);
     result.edge_counts.push_back(std::ssize(hops.back().indices.span<int64_t>()));
   }
-  if (options.induced) hops = {sampler.induce(nodes, pools.induced, stop)};
+  if (options.induced) hops = {sampler.induce(lists, 0, pools.induced, stop)};
   result.nodes = nodes.buffer();
   if (options.disjoint) {
-    result.seed_of = pools.seed_of.copy_of(sampler.node_groups().data(), sampler.node_groups().size_bytes());
+    const std::span<const int64_t> seed_of = sampler.node_groups(0);
+    result.seed_of = pools.sample.sets[0].groups.copy_of(seed_of.data(), seed_of.size_bytes());
   }
   join_hops(hops, result, pools);
   return result;

@@ -25,11 +25,11 @@ struct Subgraph {
 
 // The pools behind a subgraph's arrays, and behind the hops that it is joined from.
 struct SubgraphPools {
-  SubgraphPools(size_t num_hops, size_t max_idle)
-      : sample(num_hops, max_idle), induced(max_idle), edge_index(max_idle), edge_ids(max_idle), seed_of(max_idle) {}
+  SubgraphPools(const Topology& topology, size_t num_hops, size_t max_idle)
+      : sample(topology, num_hops, max_idle), induced(max_idle), edge_index(max_idle), edge_ids(max_idle) {}
   SamplePools sample;
   HopPools induced;
-  BufferPool edge_index, edge_ids, seed_of;
+  BufferPool edge_index, edge_ids;
 };
 
 // Requires a numbered edge set, such as EdgeList's. It draws by weight if the edges have

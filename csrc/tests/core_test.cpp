@@ -38,25 +38,28 @@ struct RandomGraph {
   std::vector<int32_t> indices;
 };
 
+Hop random_hop() {
+  const int64_t fanouts[] = {-1, 0, 1, 3, 10, 70}, method = between(0, 3);
+  return {fanouts[between(0, 5)], method == 0, generator(), method == 1};
+}
+
 BatchRequest random_request(int64_t num_nodes, bool grouped) {
-  BatchRequest request;
-  for (int64_t k = between(0, 12); k > 0; --k) request.seeds.push_back(between(0, num_nodes - 1));
-  if (grouped) request.groups = {0, between(0, std::ssize(request.seeds)), std::ssize(request.seeds)};
-  const int64_t fanouts[] = {-1, 0, 1, 3, 10, 70};
-  for (int hop = 0; hop < 2; ++hop) {
-    const int64_t method = between(0, 3);
-    request.hops.push_back({fanouts[between(0, 5)], method == 0, generator(), method == 1});
-  }
-  return request;
+  SetSeeds seeds;
+  for (int64_t k = between(0, 12); k > 0; --k) seeds.nodes.push_back(between(0, num_nodes - 1));
+  if (grouped) seeds.groups = {0, between(0, std::ssize(seeds.nodes)), std::ssize(seeds.nodes)};
+  return {{{seeds}, {{random_hop()}, {random_hop()}}}};
 }
 
 void check_sample(const RandomGraph& graph, const BatchRequest& request, const Sample& sample) {
-  const auto nodes = sample.nodes.span<int64_t>();
-  CHECK(std::equal(request.seeds.begin(), request.seeds.end(), nodes.begin()));
-  size_t num_destinations = request.seeds.size();
+  const auto nodes = sample.sets[0].ids.span<int64_t>();
+  const std::vector<int64_t>& seeds = request.seeds[0].nodes;
+  CHECK(std::equal(seeds.begin(), seeds.end(), nodes.begin()));
+  size_t num_destinations = seeds.size();
   for (size_t h = 0; h < request.hops.size(); ++h) {
-    const auto indptr = sample.hops[h].indptr.span<int64_t>(), indices = sample.hops[h].indices.span<int64_t>();
-    const Buffer drawn = drawn_edges(graph.view(), nodes.first(num_destinations), request.hops[h]);
+    const SampledHop& sampled = sample.hops[h][0];
+    const Hop& hop = request.hops[h][0];
+    const auto indptr = sampled.indptr.span<int64_t>(), indices = sampled.indices.span<int64_t>();
+    const Buffer drawn = drawn_edges(graph.view(), nodes.first(num_destinations), hop);
     const auto edges = drawn.span<int64_t>();
     CHECK(indptr.size() == num_destinations + 1 && edges.size() == indices.size());
     for (size_t i = 0; i < num_destinations; ++i) {
@@ -64,13 +67,13 @@ void check_sample(const RandomGraph& graph, const BatchRequest& request, const S
       std::set<int64_t> distinct;
       for (int64_t e = indptr[i]; e < indptr[i + 1]; ++e) {
         CHECK(begin <= edges[e] && edges[e] < begin + degree);
-        CHECK(indices[e] < sample.hops[h].num_sources && nodes[indices[e]] == graph.indices[edges[e]]);
+        CHECK(indices[e] < sampled.num_sources && nodes[indices[e]] == graph.indices[edges[e]]);
         distinct.insert(edges[e]);
       }
-      CHECK(indptr[i + 1] - indptr[i] == draw_count(request.hops[h], degree));
-      CHECK(request.hops[h].replace || std::ssize(distinct) == indptr[i + 1] - indptr[i]);
+      CHECK(indptr[i + 1] - indptr[i] == draw_count(hop, degree));
+      CHECK(hop.replace || std::ssize(distinct) == indptr[i + 1] - indptr[i]);
     }
-    num_destinations = sample.hops[h].num_sources;
+    num_destinations = sampled.num_sources;
   }
   CHECK(num_destinations == nodes.size());
 }
@@ -96,8 +99,8 @@ void damage_is_refused_or_harmless() {
     const int64_t value = wild[between(0, 7)];
     if (round % 4 == 0) graph.indptr[between(0, 50)] = value;
     if (round % 4 == 1) graph.indices[between(0, std::ssize(graph.indices) - 1)] = static_cast<int32_t>(value);
-    if (round % 4 == 2) request.seeds.push_back(value), ++request.groups.back();
-    if (round % 4 == 3) request.groups[between(0, 2)] = value;
+    if (round % 4 == 2) request.seeds[0].nodes.push_back(value), ++request.seeds[0].groups.back();
+    if (round % 4 == 3) request.seeds[0].groups[between(0, 2)] = value;
     try {
       BatchMaker(graph.view(), {}, 2, 0).make(request, never);
       CHECK(round % 4 < 2);
@@ -134,7 +137,7 @@ void queues_keep_order_and_stop_anywhere() {
   const Table table = Table(9 * sizeof(float)).append(features.data(), 3000);
   std::vector<std::pair<BatchRequest, PreparedBatch>> kept;
   {
-    BatchMaker maker(graph.view(), {table, true}, 2, 3);
+    BatchMaker maker(graph.view(), {{table}, true}, 2, 3);
     for (int round = 0; round < 40; ++round) {
       BatchQueue queue(between(1, 5), 6);
       std::vector<BatchRequest> requests;
@@ -149,9 +152,9 @@ void queues_keep_order_and_stop_anywhere() {
   }
   for (const auto& [request, batch] : kept) {
     check_sample(graph, request, batch.sample);
-    const auto x = batch.features->span<float>();
-    CHECK(std::ranges::count(x, 1.0f) == std::ssize(request.seeds));
-    CHECK(std::ranges::count(x, 2.0f) == 9 * std::ssize(batch.sample.nodes.span<int64_t>()));
+    const auto x = batch.features[0]->span<float>();
+    CHECK(std::ranges::count(x, 1.0f) == std::ssize(request.seeds[0].nodes));
+    CHECK(std::ranges::count(x, 2.0f) == 9 * std::ssize(batch.sample.sets[0].ids.span<int64_t>()));
   }
 }
 
@@ -202,10 +205,10 @@ void fused_hops_sum_what_plain_ones_draw() {
     const FirstHop first{{nullptr, round % 2 ? scales.data() : nullptr}};
     const BatchRequest request = random_request(300, false);
     const Table all = Table(sizeof(float)).append(features.data(), 300);
-    const PreparedBatch fused = BatchMaker(graph.view(), {all, false, first}, 2, 0).make(request, never);
+    const PreparedBatch fused = BatchMaker(graph.view(), {{all}, false, first}, 2, 0).make(request, never);
     const Sample plain = BatchMaker(graph.view(), {}, 2, 0).make(request, never).sample;
-    const SampledHop& hop = fused.sample.hops[1];
-    const auto indptr = hop.indptr.span<int64_t>(), nodes = plain.nodes.span<int64_t>();
+    const SampledHop& hop = fused.sample.hops[1][0];
+    const auto indptr = hop.indptr.span<int64_t>(), nodes = plain.sets[0].ids.span<int64_t>();
 
     const FetchPlan plan = RowCache(owners, 0, {}).plan({hop.indices.span<int64_t>(), indptr, 0.5 * between(1, 4)});
     const std::vector<float> fetched(plan.requests.begin(), plan.requests.end());
@@ -216,13 +219,13 @@ void fused_hops_sum_what_plain_ones_draw() {
       const int64_t owner = std::cmp_less(i, plan.sum_counts[1]) ? 1 : 2;
       const auto node = nodes.subspan(plan.summed[i], 1);
       const Buffer sum =
-          first.partial_sums(graph.view(), table_of(owner), owners[owner], node, request.hops[1], scratch, pool);
+          first.partial_sums(graph.view(), table_of(owner), owners[owner], node, request.hops[1][0], scratch, pool);
       first.add_partial_sums(joint.span<float>(), indptr, {&plan.summed[i], 1}, sum.span<float>());
     }
     for (int64_t d = 0; d < hop.num_sources; ++d) {
       float expected = 0;
       for (int64_t e = indptr[d]; e < indptr[d + 1]; ++e) {
-        const int64_t source = nodes[plain.hops[1].indices.as<int64_t>()[e]];
+        const int64_t source = nodes[plain.hops[1][0].indices.as<int64_t>()[e]];
         expected += round % 2 ? 2 * source * (source != nodes[d]) : source;
       }
       CHECK(fused.aggregate->as<float>()[d] == expected && joint.as<float>()[d] == expected);
@@ -264,33 +267,6 @@ void subgraphs_hold_the_edges_that_they_name() {
   }
 }
 
-// The targets outnumber the sources in some rounds, and the other way round in others.
-void hops_between_two_node_sets_see_only_the_past() {
-  for (int round = 0; round < 100; ++round) {
-    const int64_t num_sources = between(1, 40), num_targets = between(1, 40);
-    std::vector<int64_t> sources, targets, times;
-    for (int64_t k = between(1, 200); k > 0; --k) {
-      sources.push_back(between(0, num_sources - 1));
-      targets.push_back(between(0, num_targets - 1));
-      times.push_back(between(0, 9));
-    }
-    const EdgeList edges({sources, targets, times, {}}, num_sources, num_targets, between(0, 1));
-    const std::vector<int64_t> nodes{targets[0], num_targets - 1}, groups{1, 0}, until{between(0, 9), between(0, 9)};
-    const Destinations destinations{nodes, groups, until};
-    const Hop all{-1, false, 0};
-    std::vector<int64_t> indptr(3), drawn(most_draws(edges.view(), destinations, all)), ids(drawn.size());
-    draw_sources(edges.view(), destinations, all, {indptr.data(), drawn, ids.data()}, nullptr, never);
-    for (size_t i = 0; i < nodes.size(); ++i) {
-      std::multiset<int64_t> expected;
-      for (size_t id = 0; id < targets.size(); ++id) {
-        if (targets[id] == nodes[i] && times[id] <= until[groups[i]]) expected.insert(id);
-      }
-      CHECK(expected == std::multiset<int64_t>(ids.begin() + indptr[i], ids.begin() + indptr[i + 1]));
-    }
-    for (size_t e = 0; e < ids.size(); ++e) CHECK(drawn[e] == sources[ids[e]]);
-  }
-}
-
 void texts_are_numbered_as_a_map_would() {
   TextTable table;
   std::map<std::string, int64_t> expected;
@@ -328,7 +304,7 @@ int main() {
   ft::gathers_stay_inside_their_rows();
   ft::caches_give_each_node_its_row();
   ft::subgraphs_hold_the_edges_that_they_name();
-  ft::hops_between_two_node_sets_see_only_the_past();
+  ft::typed_samples_see_only_their_own_past();
   ft::texts_are_numbered_as_a_map_would();
   std::puts("The C++ core passed under the sanitizers.");
 }

@@ -51,7 +51,7 @@ def _alternatives(annotation: Any) -> list[Any]:
 
 def _convert(kind: Any, written: Any) -> Any:
     if typing.get_origin(kind) is Mapping:
-        return plain(composed(written.encode(), "--pipeline") if isinstance(written, str) else written)
+        return plain(composed(written.encode(), "The value") if isinstance(written, str) else written)
     if typing.get_origin(kind) is Sequence:
         items = written.split(",") if isinstance(written, str) else written
         return tuple(_convert(typing.get_args(kind)[0], item.strip()) for item in items)
@@ -61,7 +61,12 @@ def _convert(kind: Any, written: Any) -> Any:
 
 
 def _parse(annotation: Any, written: Any) -> Any:
-    for kind in _alternatives(annotation):
+    kinds = _alternatives(annotation)
+    is_nested = written.lstrip().startswith("{") if isinstance(written, str) else not isinstance(written, list)
+    # Where a list may also be a mapping, the value's form decides.
+    if {Mapping, Sequence} <= set(map(typing.get_origin, kinds)):
+        kinds = [kind for kind in kinds if (typing.get_origin(kind) is Mapping) == is_nested]
+    for kind in kinds:
         try:
             return _convert(kind, written)
         except InputError as error:
@@ -103,7 +108,8 @@ def given_flags(arguments: argparse.Namespace, config_class: Any) -> dict[str, A
 
 def read_config_file(path: Path, config_class: Any) -> dict[str, Any]:
     """Reads YAML or JSON. Values are parsed as flags are, so `1e-3` is a number and `10,5` a list."""
-    nested = {field.name for field in dataclasses.fields(config_class) if field.metadata["metavar"] == "YAML"}
+    fields = dataclasses.fields(config_class)
+    nested = {field.name for field in fields if Mapping in map(typing.get_origin, _alternatives(field.type))}
     return options_from(_read_entries(path, nested), path, config_class)
 
 

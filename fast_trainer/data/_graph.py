@@ -70,7 +70,7 @@ class Graph:
         return len(self.indices)
 
     def native(self) -> _native.Graph:
-        return _native.Graph(self.indptr, self.indices, self.weights)
+        return _native.Graph(self.indptr, self.indices, self.weights, self.num_sources, self.visible_from)
 
     def original_ids(self, edges: np.ndarray | slice) -> np.ndarray | None:
         """The positions in the user's input of some stored edges, as int64. None if they were not recorded."""

@@ -75,7 +75,9 @@ def open_stream(
         if workload.fetches:
             # With several stores, a later one's thread would consume an earlier one, and so start its transfers.
             where = device if isinstance(local, GpuStore) and len(data.model_inputs) == 1 else None
-            stores[name] = with_remote_rows(local, where, inputs, job, first_hop, options.cache.planner(workload))
+            stores[name] = with_remote_rows(
+                local, where, inputs, job, first_hop, options.cache.planners(workload)[name]
+            )
     return stream_of(data, workload, len(workload.fanouts), stores, options, gpu, first_hop)
 
 
@@ -83,7 +85,7 @@ def uploaded_rows(workload: Workload, options: LoadingOptions) -> DeviceRows | N
     """The hottest of this rank's rows on the device, or None where neither they nor the GPU sampler are wanted."""
     if options.sampler == "cpu" and not options.device_fraction:
         return None
-    hottest = hottest_local(workload, float(options.device_fraction))
+    hottest = only(hottest_local(workload, float(options.device_fraction)))
     return DeviceRows.uploaded(only(workload.data.model_inputs), workload.local_nodes, hottest, options.device)
 
 
@@ -119,27 +121,30 @@ def stream_of(
     """A stream on the GPU sampler if `gpu` is given. The host sampler's threads gather from a plain host store."""
     sampler: Sampler
     if gpu is None:
-        table = next((store for store in stores.values() if isinstance(store, HostStore)), None)
-        sampler = HostSampler(data, num_hops, options.num_threads, options.prefetch, first_hop, table)
-        stores = {name: store for name, store in stores.items() if store is not table}
+        tables = {name: store for name, store in stores.items() if isinstance(store, HostStore)}
+        sampler = HostSampler(data, num_hops, options.num_threads, options.prefetch, first_hop, tables)
+        stores = {name: store for name, store in stores.items() if name not in tables}
     else:
         sampler = GpuSampler(gpu, data, first_hop, options.prefetch, options.cuda_graph, options.num_threads)
     prefetcher = DevicePrefetcher(options.device, options.device_prefetch, sampled_there=gpu is not None)
-    marks_seeds, on_device = data.examples.marks_seeds, _on(options.device, data)
-    return BatchStream(
-        steps, sampler, stores, prefetcher, marks_seeds=marks_seeds, edge_ids=options.edge_ids, on_device=on_device
-    )
+    traits = {"marks_seeds": data.examples.marks_seeds, "is_typed": data.is_typed, "edge_ids": options.edge_ids}
+    return BatchStream(steps, sampler, stores, prefetcher, **traits, on_device=_on(options.device, data))
 
 
 def _on(device: torch.device, data: GraphData) -> dict[EdgeType, DeviceGraph] | None:
-    return {key: DeviceGraph(edges, device) for key, edges in data.edge_sets.items()} if has_kernels(device) else None
+    if not (has_kernels(device) and data.is_plain):
+        return None
+    return {key: DeviceGraph(edges, device) for key, edges in data.edge_sets.items()}
 
 
 def needs_cpu_sampler(workload: Workload) -> bool:
-    return workload.sampling.replay or workload.sampling.weighted or workload.data.examples.marks_seeds
+    data = workload.data
+    return workload.sampling.replay or workload.sampling.weighted or data.examples.marks_seeds or not data.is_plain
 
 
 def check_gpu_sampler(workload: Workload, device: torch.device) -> None:
+    if not workload.data.is_plain:
+        raise InputError("The sampler cuda takes no types, times or edge features; choose the sampler cpu.")
     if needs_cpu_sampler(workload):
         raise InputError("The sampler cuda takes no subgraphs, replay or weighted sampling; choose the sampler cpu.")
     check_kernels(device)

@@ -51,6 +51,7 @@ class Parcel(NamedTuple):
     sizes: tuple[int, int]
     """The number of examples on this rank and on all ranks."""
     allocations: list[_native.Allocation]
+    ages: dict[str, torch.Tensor] | None = None
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Parcel":
         return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))

@@ -1,6 +1,6 @@
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +11,14 @@ from fast_trainer.cache._names import DEFAULT_CACHE, DEFAULT_SIZE, DEFAULT_WINDO
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError
-from fast_trainer.core._options import fanout_list, one_of, random_seed, share_or_auto, thread_count, whole
+from fast_trainer.core._options import one_of, random_seed, share_or_auto, thread_count, whole
 from fast_trainer.data._dataset import Dataset, data_of
 from fast_trainer.distributed._job import ALONE, current_job
 from fast_trainer.loading._building import LoadingOptions, open_stream
 from fast_trainer.loading._placement import placed
 from fast_trainer.loading._stream import BatchStream
 from fast_trainer.sampling._config import SAMPLERS, SamplingConfig
+from fast_trainer.sampling._fanouts import Fanouts, checked_fanouts
 from fast_trainer.sampling._workload import Workload
 
 
@@ -26,7 +27,8 @@ class Loader:
 
     Args:
         seeds: A split's name, ids, or a boolean mask.
-        fanouts: Neighbours to draw at each hop, starting next to the seeds; -1 takes all.
+        fanouts: Neighbours to draw at each hop, starting next to the seeds; -1 takes all. A dict has such a list
+            for each relation, under its name or its (source, name, target).
         seed: Batches depend on this and the epoch, never on threads or the device.
         features: Whether batches carry `x`, which is float32 whatever the stored type.
         replace: Draw with replacement.
@@ -38,6 +40,8 @@ class Loader:
         fuse: A model's `first_hop`. The loader then reduces the outermost hop into `blocks[0].aggregate`.
         labor: Destinations draw overlapping neighbours (LABOR-0), so that batches have fewer nodes.
         weighted: Draw in proportion to the edge weights. An edge of weight 0 is never drawn.
+        neighbours: With times, `uniform` draws among the visible edges, and `latest` takes the latest of them.
+        freeze_at: With times, no example sees what is later than this date or number.
         sampler: With `cuda`, kernels on the device sample and gather the same batches. `auto` chooses.
         distributed: In a process group, `seeds` and `batch_size` are those of all ranks, and each rank
             gets its share of every batch. Off, this process works alone.
@@ -49,7 +53,7 @@ class Loader:
         self,
         dataset: Dataset,
         seeds: Any = "train",
-        fanouts: Sequence[int] = (15, 10, 5),
+        fanouts: Fanouts = (15, 10, 5),
         batch_size: int = 1024,
         *,
         shuffle: bool = True,
@@ -66,6 +70,8 @@ class Loader:
         fuse: str | None = None,
         labor: bool = False,
         weighted: bool = False,
+        neighbours: str = "uniform",
+        freeze_at: object = None,
         sampler: str = "cpu",
         distributed: bool = True,
         cache: str = DEFAULT_CACHE,
@@ -78,8 +84,10 @@ class Loader:
         self._dataset, self._examples = dataset, data_of(dataset).select(seeds)
         switches = {"replace": replace, "drop_last": drop_last, "replay": replay, "labor": labor, "weighted": weighted}
         self._sampling = SamplingConfig(
-            fanouts=fanout_list("fanouts", fanouts),
+            fanouts=checked_fanouts("fanouts", fanouts),
             batch_size=whole(1)("batch_size", batch_size),
+            neighbours=neighbours,
+            freeze_at=None if freeze_at is None else str(freeze_at),
             **{name: bool(value) for name, value in switches.items()},
         )
         num_threads = thread_count("num_threads", num_threads)

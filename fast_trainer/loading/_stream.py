@@ -36,13 +36,14 @@ class BatchStream:
         prefetcher: DevicePrefetcher,
         *,
         marks_seeds: bool = False,
+        is_typed: bool = False,
         edge_ids: bool = False,
         on_device: Mapping[EdgeType, DeviceGraph] | None = None,
     ) -> None:
         """With `on_device`, blocks look up their nodes' degrees and norms there."""
         self.on_device = on_device
         self.steps, self.sampler, self.stores, self.prefetcher, self.meter = steps, sampler, stores, prefetcher, Meter()
-        self._marks_seeds, self._edge_ids = marks_seeds, edge_ids
+        self._marks_seeds, self._is_typed, self._edge_ids = marks_seeds, is_typed, edge_ids
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -89,7 +90,7 @@ class BatchStream:
         streams = labels | {"seed_ptr": torch.from_numpy(step.seeds.seed_ptr)}
         allocations = [*sample.allocations, *(pages for rows in sample.rows.values() for pages in rows.allocations)]
         sizes = step.seeds.num_examples, len(step.examples)
-        return Parcel(sample.nodes, sample.rows, layers[::-1], streams, sizes, allocations)
+        return Parcel(sample.nodes, sample.rows, layers[::-1], streams, sizes, allocations, sample.ages)
 
     def _batch(self, parcel: Parcel) -> Batch:
         """Finishes a parcel that has reached the device."""
@@ -101,9 +102,15 @@ class BatchStream:
             for key, block in blocks.items():
                 sources = parcel.nodes[key.source][: block.num_src]
                 blocks[key] = with_extras(block, partial(DeviceExtras, self.on_device[key], sources, block.num_dst))
-        x = {"x": _flat({name: _x_of(rows) for name, rows in parcel.rows.items()})} if parcel.rows else {}
+        x = {name: _x_of(parcel.rows[name]) for name in parcel.nodes if name in parcel.rows}
+        by_set = {"n_id": parcel.nodes, "x": x, "node_age": parcel.ages}
+        of_nodes = {name: self._flat(values) for name, values in by_set.items() if values}
         sizes = dict(zip(("batch_size", "global_batch_size"), parcel.sizes, strict=True))
-        return Batch(n_id=_flat(parcel.nodes), **x, **parcel.streams, **sizes, blocks=list(map(_flat, parcel.layers)))
+        return Batch(**of_nodes, **parcel.streams, **sizes, blocks=list(map(self._flat, parcel.layers)))
+
+    def _flat(self, by_set: dict[K, V]) -> V | dict[K, V]:
+        """Without types, a batch holds the value itself."""
+        return by_set if self._is_typed else only(by_set)
 
 
 def _seeds_alone(step: Step) -> Sample:
@@ -116,8 +123,3 @@ def _x_of(rows: Rows) -> Tensor:
 
 def _sums_of(rows: Rows) -> Tensor | None:
     return rows.aggregate if rows.resident is None else rows.resident.summed(rows.aggregate)
-
-
-def _flat(by_set: dict[K, V]) -> V | dict[K, V]:
-    """With one set, a batch holds the value itself."""
-    return only(by_set) if len(by_set) == 1 else by_set

@@ -1,20 +1,28 @@
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Protocol, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.data._graph import NEGATIVE_GCN_WEIGHTS, Graph
-from fast_trainer.sampling._step import Hop
+from fast_trainer.data._graph import Graph
 
 Extra = Literal[
-    "src_id", "src_degree", "dst_degree", "e_id", "original_e_id", "edge_weight", "gcn_norm", "gcn_loop_weight"
+    "src_id",
+    "src_degree",
+    "dst_degree",
+    "e_id",
+    "original_e_id",
+    "edge_weight",
+    "edge_attr",
+    "edge_age",
+    "gcn_norm",
+    "gcn_loop_weight",
 ]
+NO_GCN_TERMS = "gcn needs degrees that hold for all examples, so it takes no times or node types; choose sage or gat."
+_OPTIONAL_EXTRAS = {"edge_weight": "weights", "original_e_id": "order", "edge_attr": "features", "edge_age": "times"}
 
 
 class Extras(Protocol):
@@ -23,42 +31,26 @@ class Extras(Protocol):
     def __getitem__(self, name: Extra, /) -> Tensor | None: ...
 
 
+class _Pickled(dict[Extra, Tensor | None]):
+    """The values of a block's extras. For one that the graph refused, it raises the same error again."""
+
+    def __init__(self) -> None:
+        self.refusals: dict[Extra, str] = {}
+
+    def __missing__(self, name: Extra) -> None:
+        raise InputError(self.refusals[name])
+
+
 def lacks_extra(graph: Graph, name: Extra) -> bool:
     """Whether the graph has no values for an extra, which is then None."""
-    return (name == "edge_weight" and graph.weights is None) or (name == "original_e_id" and graph.order is None)
-
-
-@dataclass(frozen=True, eq=False)
-class HostExtras:
-    """Looks a block's extras up in the graph on the host. Edge ids are drawn again, since draws are pure."""
-
-    graph: Graph
-    draw: Hop
-    sources: np.ndarray
-    num_dst: int
-
-    def __getitem__(self, name: Extra) -> Tensor | None:
-        graph, sources = self.graph, self.sources
-        if name == "edge_weight":
-            return None if graph.weights is None else torch.from_numpy(graph.weights[self._edge_ids])
-        if name == "original_e_id":
-            return None if graph.order is None else torch.from_numpy(graph.original_ids(self._edge_ids))
-        if name in ("gcn_norm", "gcn_loop_weight"):
-            return torch.from_numpy(graph.gcn_terms[name == "gcn_loop_weight"][sources])
-        if name in ("src_degree", "dst_degree"):
-            return torch.from_numpy(graph.in_degrees(sources if name == "src_degree" else sources[: self.num_dst]))
-        return torch.from_numpy(self._edge_ids if name == "e_id" else sources)
-
-    @cached_property
-    def _edge_ids(self) -> np.ndarray:
-        return self.graph.native().drawn_edges(self.sources[: self.num_dst], self.draw.native())
+    return name in _OPTIONAL_EXTRAS and getattr(graph, _OPTIONAL_EXTRAS[name]) is None
 
 
 @dataclass(eq=False, repr=False)
 class Block:
     """One layer's sampled edges, in positions of `batch.n_id`.
 
-    Destination i is also source i, and its edges come from `indices[indptr[i]:indptr[i + 1]]`.
+    Destination i has the edges from `indices[indptr[i]:indptr[i + 1]]`. Within one node type, it is also source i.
     A block unpacks as `(edge_index, e_id, (num_src, num_dst))`. A fused one has `aggregate` in place of edges.
     """
 
@@ -110,12 +102,12 @@ class Block:
 
     @cached_property
     def src_degree(self) -> Tensor:
-        """Each source's in-degree in the whole graph."""
+        """Each source's in-degree in the whole relation. With times, it counts only the edges that are visible."""
         return extra_of(self, "src_degree")
 
     @cached_property
     def dst_degree(self) -> Tensor:
-        """Each destination's in-degree in the whole graph."""
+        """Each destination's in-degree, counted like `src_degree`."""
         return extra_of(self, "dst_degree")
 
     @cached_property
@@ -126,13 +118,21 @@ class Block:
     @cached_property
     def original_e_id(self) -> Tensor | None:
         """Each edge's position in the user's table or `edge_index`. None if the dataset does not record it."""
-        positions = self._extras["original_e_id"]
-        return None if positions is None else positions.to(self._indptr.device)
+        return self._optional("original_e_id")
 
     @cached_property
     def edge_weight(self) -> Tensor | None:
-        weights = self._extras["edge_weight"]
-        return None if weights is None else weights.to(self._indptr.device)
+        return self._optional("edge_weight")
+
+    @cached_property
+    def edge_attr(self) -> Tensor | None:
+        """[edges, features] in float32. None if the relation has no features."""
+        return self._optional("edge_attr")
+
+    @cached_property
+    def edge_age(self) -> Tensor | None:
+        """How long before its example's time each edge came, in float32. None if the relation has no times."""
+        return self._optional("edge_age")
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Block":
         return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
@@ -151,11 +151,17 @@ class Block:
 
     def __getstate__(self) -> dict[str, object]:
         """A pickle holds the extras' values, and so not the graph."""
-        values = dict.fromkeys(get_args(Extra))
-        for name in values:
-            with contextlib.suppress(InputError):
+        values = _Pickled()
+        for name in get_args(Extra):
+            try:
                 values[name] = self._extras[name]
+            except InputError as error:
+                values.refusals[name] = str(error)
         return self.__dict__ | {"_extras": values}
+
+    def _optional(self, name: Extra) -> Tensor | None:
+        values = self._extras[name]
+        return None if values is None else values.to(self._indptr.device)
 
     @cached_property
     def _destinations(self) -> Tensor:
@@ -178,8 +184,7 @@ class Block:
 
 def extra_of(block: Block, name: Extra) -> Tensor:
     values = block._extras[name]
-    if values is None:  # Only the GCN terms can be missing, in a block that was pickled.
-        raise InputError(NEGATIVE_GCN_WEIGHTS)
+    assert values is not None
     return values.to(block.indptr.device)
 
 

@@ -1,10 +1,10 @@
 """The sampling options, and the defaults that `train`, `simulate` and `partition` share."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from fast_trainer.core._options import boolean, check_options, fanout_list, option, whole
+from fast_trainer.core._options import boolean, check_options, one_of, option, whole
+from fast_trainer.sampling._fanouts import Fanouts, checked_fanouts
 
 if TYPE_CHECKING:
     from fast_trainer.data._examples import Examples
@@ -24,11 +24,11 @@ _LEAST_STEPS, _LEAST_BATCH = 8, 32
 class SamplingConfig:
     """The options that decide, with the seed, which batches there are. `train` and `simulate` inherit them."""
 
-    fanouts: Sequence[int] | None = option(
+    fanouts: Fanouts | None = option(  # noqa: RUF009
         None,
-        "neighbours drawn at each hop, from the seeds outwards, one a layer; -1 takes all "
-        "(default: 15,10,5; subgraphs: 200)",
-        fanout_list,
+        "neighbours drawn at each hop, from the seeds outwards, one a layer; -1 takes all; or by relation, as in "
+        "'{rates: [10, 5], rev_rates: [5, 5]}' (default: 15,10,5; subgraphs: 200)",
+        checked_fanouts,
     )
     batch_size: int | None = option(
         None, "examples a step, over all ranks (default: 1024, less on small graphs; subgraphs: 32)", whole(1)
@@ -38,6 +38,12 @@ class SamplingConfig:
     weighted: bool = option(False, "draw neighbours in proportion to the edge weights, also in evaluation", boolean)
     labor: bool = option(False, "approximate: draw overlapping training neighbours (LABOR-0)", boolean)
     replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
+    neighbours: str | None = option(
+        None, "with times, which of the visible edges are drawn: uniform or latest", one_of("uniform", "latest")
+    )
+    freeze_at: str | None = option(
+        None, "with times, hide all that is later from every example", lambda _, time: str(time), "TIME"
+    )
 
     def __post_init__(self) -> None:
         check_options(self)

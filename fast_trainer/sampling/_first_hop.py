@@ -27,6 +27,8 @@ class FirstHop:
             raise InputError(f"The first hop is {shown(kind)}, but must be None or one of {', '.join(KINDS)}.")
         if data.examples.marks_seeds:
             raise InputError("Subgraphs cannot be fused, since a row's mark depends on its subgraph; do not fuse.")
+        if not data.is_plain:
+            raise InputError("Only a graph without types, times and edge features can be fused; do not fuse.")
         return cls(kind, data.graph, only(data.model_inputs).widening)
 
     @property
@@ -47,6 +49,6 @@ def chosen_fusion(choice: str, model: object, data: GraphData) -> str | None:
     kind = getattr(model, "first_hop", None)
     if choice == "on" and kind is None:
         raise InputError(f"--fuse is on, but {type(model).__name__} names no first_hop; choose auto.")
-    if choice == "off" or kind is None or (choice == "auto" and data.examples.marks_seeds):
+    if choice == "off" or kind is None or (choice == "auto" and (data.examples.marks_seeds or not data.is_plain)):
         return None
     return FirstHop.of(kind, data).kind

@@ -1,4 +1,4 @@
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -8,15 +8,17 @@ from fast_trainer import _native
 from fast_trainer.core._generators import mapped
 from fast_trainer.core._meter import Meter
 from fast_trainer.data._graph_data import GraphData
-from fast_trainer.data._sets import EdgeType, only
-from fast_trainer.sampling._block import Extras, HostExtras
+from fast_trainer.data._sets import EdgeType
+from fast_trainer.sampling._block import Extras
 from fast_trainer.sampling._first_hop import FirstHop
+from fast_trainer.sampling._host_extras import HostExtras, TimedEdges
 from fast_trainer.sampling._sample import FusedHop, Rows, Sample, SampledHop
 from fast_trainer.sampling._step import Step
 from fast_trainer.sampling._threads import run_in_order
 
 BATCHES_IN_USE = 4
 """Besides those being prepared: the consumer's batch, its last one, and two on their way to a device."""
+_NO_SEEDS = np.zeros(0, np.int64)
 
 
 class HostTable(Protocol):
@@ -39,13 +41,21 @@ class HostSampler:
         num_threads: int = 1,
         prefetch: int = 2,
         first_hop: FirstHop | None = None,
-        features: HostTable | None = None,
+        tables: Mapping[str, HostTable] | None = None,
     ) -> None:
         self._data, self._num_threads, self._prefetch = data, num_threads, prefetch
-        self._features, self._is_fused = features, first_hop is not None
-        table, fused = features.table if features else None, first_hop.native() if first_hop else None
+        self._tables, self._is_fused, names = tables or {}, first_hop is not None, list(data.node_sets)
         self._maker = _native.BatchMaker(
-            data.graph.native(), table, data.examples.marks_seeds, num_hops, prefetch + BATCHES_IN_USE, fused
+            [(nodes.count, nodes.times, nodes.draw_keys) for nodes in data.node_sets.values()],
+            [
+                (edges.native(), names.index(key.source), names.index(key.target))
+                for key, edges in data.edge_sets.items()
+            ],
+            [self._tables[name].table if name in self._tables else None for name in names],
+            data.examples.marks_seeds,
+            num_hops,
+            prefetch + BATCHES_IN_USE,
+            first_hop.native() if first_hop else None,
         )
 
     def samples(self, steps: Iterable[Step]) -> Generator[Sample, None, None]:
@@ -53,28 +63,43 @@ class HostSampler:
         return mapped(self._sample, run_in_order(map(self._job, steps), self._num_threads, self._prefetch))
 
     def extras(self, sample: Sample, hop: int, edge_type: EdgeType) -> Extras:
-        edges, nodes = sample.hops[hop][edge_type], sample.nodes[edge_type.source].numpy()
-        sources = nodes[: edges.num_sources] if isinstance(edges, SampledHop) else nodes
-        draw, graph = sample.step.hops[hop][edge_type], self._data.edge_sets[edge_type]
-        return HostExtras(graph, draw, sources, len(edges.indptr) - 1)
+        edges, (source, _, target), timed = sample.hops[hop][edge_type], edge_type, None
+        num_src, num_dst = edges.num_sources if isinstance(edges, SampledHop) else None, len(edges.indptr) - 1
+        if (timing := sample.step.timing) is not None:
+            assert sample.groups is not None and isinstance(edges, SampledHop)
+            assert edges.edge_ids is not None and edges.degrees is not None
+            groups = sample.groups[source][:num_src], sample.groups[target][:num_dst]
+            timed = TimedEdges(timing, *groups, edges.indptr.numpy(), edges.edge_ids, edges.degrees)
+        ends = sample.nodes[source].numpy()[:num_src], sample.nodes[target].numpy()[:num_dst]
+        graph, draw = self._data.edge_sets[edge_type], sample.step.hops[hop][edge_type]
+        return HostExtras(graph, draw, *ends, source != target, timed)
 
     def _job(self, step: Step) -> "tuple[Step, _native.Job[_native.PreparedBatch]]":
-        hops = [only(hop).native() for hop in step.hops]
-        return step, self._maker.job(only(step.seeds.nodes), step.seeds.groups, hops, step.recording)
+        given, groups = step.seeds.nodes, step.seeds.groups
+        seeds = [(given[name], groups) if name in given else (_NO_SEEDS, None) for name in self._data.node_sets]
+        hops = [[hop[key].native() for key in self._data.edge_sets] for hop in step.hops]
+        return step, self._maker.job(seeds, hops, step.timing.native() if step.timing else None, step.recording)
 
     def _sample(self, result: tuple[Step, _native.PreparedBatch]) -> Sample:
         step, made = result
-        (edge_type,), node_set = self._data.edge_sets, self._data.examples.node_set
-        hops: list[SampledHop | FusedHop] = [
-            SampledHop(torch.from_numpy(indptr), torch.from_numpy(indices), count)
-            for indptr, indices, count in made.hops()
-        ]
-        if self._is_fused:
-            weights = None if (raw := made.weights()) is None else torch.from_numpy(raw.view(np.float32))
-            hops[-1] = FusedHop(hops[-1].indptr, hops[-1][1], weights, step.hops[-1][edge_type])
-        nodes = {node_set: torch.from_numpy(made.nodes())}
+        hops: list[dict[EdgeType, SampledHop | FusedHop]] = [{} for _ in step.hops]
+        for hop, draws, arrays in zip(hops, step.hops, made.hops(), strict=True):
+            for key, (indptr, indices, count, weights, *recorded) in zip(self._data.edge_sets, arrays, strict=True):
+                csr = torch.from_numpy(indptr), torch.from_numpy(indices)
+                if self._is_fused and hop is hops[-1]:
+                    hop[key] = FusedHop(*csr, None if weights is None else torch.from_numpy(weights), draws[key])
+                else:
+                    hop[key] = SampledHop(*csr, count, *recorded)
+        by_set = zip(*made.sets(), strict=True)
+        nodes, groups, ages, features = (dict(zip(self._data.node_sets, each, strict=True)) for each in by_set)
         meter = Meter(sample=made.sample_seconds, gather=made.gather_seconds)
-        sample = Sample(step, nodes, [{edge_type: hop} for hop in hops], {}, meter, made.allocations())
-        if self._features is not None:
-            sample.rows[node_set] = self._features.as_rows(sample, node_set, made.features(), made.aggregate())
+        sample = Sample(step, _tensors(nodes), hops, {}, meter, made.allocations())
+        if step.timing is not None:
+            sample = sample._replace(groups=groups, ages=_tensors(ages))
+        for name, table in self._tables.items():
+            sample.rows[name] = table.as_rows(sample, name, features[name], made.aggregate())
         return sample
+
+
+def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(values) for name, values in arrays.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,9 @@ class SampledHop(NamedTuple):
     indptr: Tensor
     indices: Tensor
     num_sources: int
+    edge_ids: np.ndarray | None = None
+    degrees: np.ndarray | None = None
+    """The edges' stored positions, and how many edges each destination could see. Only with times."""
 
 
 class FusedHop(NamedTuple):
@@ -67,6 +71,9 @@ class Sample(NamedTuple):
     meter: Meter
     """The time and the traffic that it has cost so far."""
     allocations: Sequence[_native.Allocation] = ()
+    groups: dict[str, np.ndarray] | None = None
+    ages: dict[str, Tensor] | None = None
+    """In a graph with times, the group of seeds that each node was sampled for, and its age at that group's time."""
 
     def fused_hop(self, node_set: str) -> FusedHop | None:
         """The fused hop that reads this node set, if there is one."""

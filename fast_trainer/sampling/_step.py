@@ -22,6 +22,21 @@ class Hop(NamedTuple):
         return _native.Hop(*self)
 
 
+class Timing(NamedTuple):
+    """When a step's examples are asked, in a graph with times."""
+
+    times: np.ndarray
+    """One for each group of seeds. Ages count back from it."""
+    frozen_at: int
+    """No example sees what is later."""
+    latest: bool
+    """Whether a hop takes the latest of the visible edges."""
+    ticks_per_unit: int
+
+    def native(self) -> _native.Timing:
+        return _native.Timing(*self)
+
+
 class Step(NamedTuple):
     """Everything that one rank needs to sample its share of one batch."""
 
@@ -35,6 +50,7 @@ class Step(NamedTuple):
     """The batch's examples on all ranks, and the rank that takes each."""
     recording: _native.Recording | None = None
     """Keeps the sample, if later epochs replay it."""
+    timing: Timing | None = None
 
 
 class Steps(Protocol):

@@ -8,11 +8,15 @@ import numpy as np
 from fast_trainer import _native
 from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError
+from fast_trainer.data._examples import Seeds
 from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import EdgeType
+from fast_trainer.data._times import MOST_TICKS
 from fast_trainer.sampling._config import SamplingConfig
+from fast_trainer.sampling._fanouts import by_relation
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.sampling._schedule import SeedSchedule
-from fast_trainer.sampling._step import Hop, Step
+from fast_trainer.sampling._step import Hop, Step, Timing
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -34,17 +38,33 @@ class Workload:
     def __post_init__(self) -> None:
         if self.sampling.labor and (self.sampling.replace or self.sampling.weighted):
             raise InputError("labor draws evenly and without replacement; leave out labor, or replace and weighted.")
-        if self.sampling.weighted:
-            self.data.graph.check_drawable_by_weight()
+        if self.sampling.labor and self.data.clock is not None:
+            raise InputError("labor lets examples share neighbours, but those with times share none; leave it out.")
+        if self.data.clock is None and (self.sampling.neighbours == "latest" or self.sampling.freeze_at is not None):
+            option = "neighbours latest" if self.sampling.freeze_at is None else "freeze_at (--freeze-at)"
+            raise InputError(f"{option} needs times, but the dataset has none; import it with a time column.")
+        for edges in self._drawn_by_weight:
+            self.data.edge_sets[edges].check_drawable_by_weight()
+        _ = self.fanouts_by_relation, self._frozen_at  # Both refuse bad options.
         if self.is_partitioned:
             self.data.book.merged(self.num_ranks)
 
     def __len__(self) -> int:
         return len(self._schedule)
 
+    @cached_property
+    def fanouts_by_relation(self) -> dict[EdgeType, Sequence[int]]:
+        relations = self.data.edge_sets
+        return dict(zip(relations, by_relation(self.sampling.fanouts or (), relations), strict=True))
+
     @property
     def fanouts(self) -> Sequence[int]:
-        return self.sampling.fanouts or ()
+        """Each hop's largest fanout."""
+        return tuple(-1 if -1 in hop else max(hop) for hop in zip(*self.fanouts_by_relation.values(), strict=True))
+
+    @property
+    def num_hops(self) -> int:
+        return len(self.fanouts)
 
     @property
     def batch_size(self) -> int:
@@ -87,13 +107,35 @@ class Workload:
         for step, positions in self._schedule.steps(epoch, first_step):
             place = (Purpose.EVALUATION,) if self.evaluation else (Purpose.TRAINING, epoch, step)
             key, examples, ranks = random_key(self.seed, *place), self.examples[positions], self._ranks_of(positions)
-            draws = (
-                Hop(fanout, how.replace, _native.derive(key, hop), how.labor, how.weighted)
-                for hop, fanout in enumerate(self.fanouts)
-            )
-            hops = [dict.fromkeys(self.data.edge_sets, draw) for draw in draws]
             seeds = self.data.examples.seeds(examples[ranks == self.rank])
-            yield Step(seeds, hops, key, examples, ranks, self._recordings[step] if how.replay else None)
+            hops, recording = self._hops(key), self._recordings[step] if how.replay else None
+            yield Step(seeds, hops, key, examples, ranks, recording, self._timing(seeds))
+
+    def _hops(self, key: int) -> list[dict[EdgeType, Hop]]:
+        how, hops = self.sampling, [dict[EdgeType, Hop]() for _ in range(self.num_hops)]
+        for number, (relation, fanouts) in enumerate(self.fanouts_by_relation.items()):
+            for hop, fanout in enumerate(fanouts):
+                own_key = _native.derive(key, number << 32 | hop)
+                hops[hop][relation] = Hop(fanout, how.replace, own_key, how.labor, relation in self._drawn_by_weight)
+        return hops
+
+    def _timing(self, seeds: Seeds) -> Timing | None:
+        """Examples without a time stand at the end of what is visible."""
+        if (clock := self.data.clock) is None:
+            return None
+        times = np.array([min(clock.end, self._frozen_at)]) if seeds.times is None else seeds.times
+        return Timing(times, self._frozen_at, self.sampling.neighbours == "latest", clock.ticks_per_unit)
+
+    @cached_property
+    def _frozen_at(self) -> int:
+        clock, time = self.data.clock, self.sampling.freeze_at
+        return MOST_TICKS if clock is None or time is None else clock.ticks(time, "freeze_at (--freeze-at)")
+
+    @cached_property
+    def _drawn_by_weight(self) -> set[EdgeType]:
+        """Relations without weights are drawn evenly. If none has any, all are listed, so that they are refused."""
+        relations = self.data.edge_sets if self.sampling.weighted else {}
+        return {key for key, edges in relations.items() if edges.weights is not None} or set(relations)
 
     def _ranks_of(self, positions: np.ndarray) -> np.ndarray:
         if self._schedule.parts is None:
