@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fast_trainer.core._errors import InputError
 from fast_trainer.core._kernels import launch
 from fast_trainer.data._graph import Graph
-from fast_trainer.sampling._block import Extra, Extras, lacks_extra
+from fast_trainer.sampling._block import NO_GCN_TERMS, Extra, Extras, lacks_extra
 from fast_trainer.sampling._gpu import readable_on
 from fast_trainer.sampling._step import Hop
 
@@ -59,14 +60,23 @@ class DeviceExtras:
     sources: Tensor
     num_dst: int
     of_edges: Extras
+    targets: Tensor | None = None
+    """The nodes of the targets' set, where that is not the sources'."""
 
     def __getitem__(self, name: Extra) -> Tensor | None:
         if name not in NODE_EXTRAS:
             return self.of_edges[name]
         if name == "src_id":
             return self.sources
-        nodes = self.sources[: self.num_dst] if name == "dst_degree" else self.sources
-        return self.graph.looked_up("degree" if name.endswith("degree") else name, nodes)
+        if name == "dst_degree":
+            return self.graph.looked_up(
+                "degree", (self.sources if self.targets is None else self.targets)[: self.num_dst]
+            )
+        if self.targets is None:
+            return self.graph.looked_up("degree" if name == "src_degree" else name, self.sources)
+        if name == "src_degree":
+            return torch.zeros_like(self.sources)
+        raise InputError(NO_GCN_TERMS)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from fast_trainer.core import _capture
 from fast_trainer.core._errors import first_line
 from fast_trainer.core._meter import Meter
 from fast_trainer.data._graph_data import GraphData
-from fast_trainer.data._sets import EdgeType, only
+from fast_trainer.data._sets import EdgeType
 from fast_trainer.sampling._block import Extras
 from fast_trainer.sampling._device_graph import DeviceGraph, RedrawnEdges
 from fast_trainer.sampling._first_hop import FirstHop
@@ -50,10 +50,11 @@ class GpuSampler:
     ) -> None:
         self._num_threads = num_threads
         self._gpu, self._data, self._first_hop, self._graphed = gpu, data, first_hop, graphed
-        self._graph, self._ahead = DeviceGraph(data.graph, gpu.device), min(prefetch, _MOST_AHEAD)
+        self._ahead = min(prefetch, _MOST_AHEAD)
         self._buffers: SampleBuffers | None = None
         self._fill: Callable[[], None]
-        data.graph.check()
+        for edges in data.edge_sets.values():
+            edges.check()
 
     def samples(self, steps: Iterable[Step]) -> Generator[Sample, None, None]:
         remaining, launched = iter(steps), deque[_Launched]()
@@ -71,7 +72,8 @@ class GpuSampler:
         edges, nodes = sample.hops[hop][edge_type], sample.nodes[edge_type.target]
         num_edges = len(edges.indices) if isinstance(edges, SampledHop) else len(edges.reads) - len(nodes)
         draw, destinations = sample.step.hops[hop][edge_type], nodes[: len(edges.indptr) - 1]
-        return RedrawnEdges(self._graph, draw, destinations, edges.indptr, num_edges)
+        graph = DeviceGraph(self._data.edge_sets[edge_type], self._gpu.device)
+        return RedrawnEdges(graph, draw, destinations, edges.indptr, num_edges)
 
     def _make_room(self, steps: list[Step]) -> None:
         """Sets up buffers that hold these steps and all earlier ones, and checks them against the host."""
@@ -79,7 +81,7 @@ class GpuSampler:
         expected = list(on_host.samples(steps))
         room = Room.around(chain(map(Room.used_by, expected), [self._buffers.room] if self._buffers else []))
         with self._gpu.working():
-            buffers = SampleBuffers(self._graph, room, list(map(only, steps[0].hops)), self._first_hop)
+            buffers = SampleBuffers(self._data, self._gpu.device, room, steps[0].hops, self._first_hop)
         self._buffers, self._fill = buffers, buffers.sample
         try:
             self._compare(expected[0])
@@ -98,14 +100,13 @@ class GpuSampler:
                 self._make_room(steps)
 
     def _launch(self, step: Step) -> _Launched:
-        buffers, seeds = self._buffers, only(step.seeds.nodes)
-        if buffers is None or len(seeds) >= buffers.room.nodes[0]:
+        if (buffers := self._buffers) is None or not buffers.holds_seeds(step):
             self._make_room([step])
             return self._launch(step)
-        inputs = torch.from_numpy(buffers.inputs_for(seeds, list(map(only, step.hops))))
+        inputs = torch.from_numpy(buffers.inputs_for(step))
         with self._gpu.working():
             try:
-                buffers.inputs[: len(inputs)].copy_(inputs.pin_memory() if buffers.inputs.is_cuda else inputs, True)
+                buffers.inputs.copy_(inputs.pin_memory() if buffers.inputs.is_cuda else inputs, True)
                 self._fill()
             except BaseException:
                 self._buffers = None  # An interrupted sample leaves its nodes marked.
@@ -129,14 +130,18 @@ class GpuSampler:
             done.synchronize()
         if not buffers.room.holds(used := buffers.used(sizes.tolist())):
             return None
-        nodes, hops = buffers.unpacked(results, used, only(step.hops[-1]))
-        by_set = [dict.fromkeys(self._data.edge_sets, hop) for hop in hops]
-        return Sample(step, dict.fromkeys(self._data.node_sets, nodes), by_set, {}, Meter())
+        return Sample(step, *buffers.unpacked(results, used, step), {}, Meter())
 
     def _compare(self, expected: Sample) -> None:
         sample = self._if_it_fitted(self._launch(expected.step))
-        if sample is None or not torch.equal(only(sample.nodes).cpu(), only(expected.nodes)):
+        if sample is None or not all(map(_are_equal, sample.nodes.values(), expected.nodes.values())):
             raise KernelMismatch("its nodes")
-        for found, hop in zip(map(only, sample.hops), map(only, expected.hops), strict=True):
-            if not torch.equal(found[0].cpu(), hop[0]) or not torch.equal(found[1].cpu(), hop[1]):
+        for found, hops in zip(sample.hops, expected.hops, strict=True):
+            if not all(
+                _are_equal(found[key][0], hop[0]) and _are_equal(found[key][1], hop[1]) for key, hop in hops.items()
+            ):
                 raise KernelMismatch("its edges")
+
+
+def _are_equal(on_device: Tensor, on_host: Tensor) -> bool:
+    return torch.equal(on_device.cpu(), on_host)

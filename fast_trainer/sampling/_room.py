@@ -2,7 +2,6 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fast_trainer.data._sets import only
 from fast_trainer.sampling._sample import Sample, SampledHop
 
 BATCHES_SEEN_AHEAD = 12
@@ -13,16 +12,20 @@ class Room(NamedTuple):
     """The sizes of a batch, or of the fixed buffers that hold one."""
 
     nodes: tuple[int, ...]
-    """The seeds, and then all nodes after each hop that is not fused."""
+    """The seeds, and then all nodes after each hop that is not fused. Each of these has a count for every node set."""
     edges: tuple[int, ...]
-    """For each hop, from the seeds outwards."""
+    """For each hop, from the seeds outwards, and within it for each relation."""
 
     @classmethod
     def used_by(cls, sample: Sample) -> "Room":
-        hops, num_nodes = list(map(only, sample.hops)), len(only(sample.nodes))
-        nodes = (len(hops[0].indptr) - 1, *(hop.num_sources for hop in hops if isinstance(hop, SampledHop)))
-        edges = (len(hop.indices) if isinstance(hop, SampledHop) else len(hop.reads) - num_nodes for hop in hops)
-        return cls(nodes, tuple(edges))
+        counts = {name: len(sample.step.seeds.nodes.get(name, ())) for name in sample.nodes}
+        nodes, edges = list(counts.values()), []
+        for hops in sample.hops:
+            sampled = {key.source: hop.num_sources for key, hop in hops.items() if isinstance(hop, SampledHop)}
+            counts |= sampled
+            nodes += counts.values() if sampled else ()
+            edges += (int(hop.indptr[-1]) for hop in hops.values())
+        return cls(tuple(nodes), tuple(edges))
 
     @classmethod
     def around(cls, batches: Iterable["Room"]) -> "Room":
@@ -31,14 +34,17 @@ class Room(NamedTuple):
         return cls(nodes, edges).times(_MARGIN)
 
     def times(self, factor: float) -> "Room":
-        """Larger sizes that all differ, so that a tensor's length tells which count belongs to it."""
+        """Larger sizes that all differ, so that a tensor's length tells which count belongs to it.
+
+        Of two counts, the later one stays the larger if it was at least as large.
+        """
         sizes: list[int] = []
         for size in (*self.nodes, *self.edges):
             size = _GRANULE * (math.floor(size * factor) // _GRANULE + 1)
             while size in sizes:
                 size += _GRANULE
             sizes.append(size)
-        return Room(tuple(sorted(sizes[: len(self.nodes)])), tuple(sizes[len(self.nodes) :]))
+        return Room(tuple(sizes[: len(self.nodes)]), tuple(sizes[len(self.nodes) :]))
 
     def holds(self, batch: "Room") -> bool:
         """Whether the batch fits with a slot to spare everywhere, which padding edges need."""

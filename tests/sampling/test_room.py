@@ -17,6 +17,7 @@ from fast_trainer.sampling._host_sampler import HostSampler
 from fast_trainer.sampling._room import Room
 from fast_trainer.sampling._step import Hop, Step
 from tests.helpers import random_dataset
+from tests.typed_graphs import typed_dataset
 
 NUM_NODES = 3000
 
@@ -34,7 +35,7 @@ def growing_steps(fanouts, **options):
 
 
 def listed(sample):
-    arrays = [only(sample.nodes), *(part for hop in sample.hops for part in only(hop))]
+    arrays = [*sample.nodes.values(), *(part for hops in sample.hops for hop in hops.values() for part in hop)]
     return [array.tolist() if isinstance(array, torch.Tensor) else array for array in arrays]
 
 
@@ -55,6 +56,24 @@ def test_a_sample_that_outgrows_its_room_is_redone_whole(kernel_device, graphed,
     found = list(sampler.samples(growing_steps(fanouts, **options)))
     expected = HostSampler(data, len(fanouts), first_hop=first_hop).samples(growing_steps(fanouts, **options))
     assert list(map(listed, found)) == list(map(listed, expected))
+
+
+@pytest.mark.parametrize(("graphed", "options"), [(False, {"labor": True}), (True, {"replace": True})])
+def test_the_kernels_sample_a_typed_graph_as_the_host_does(kernel_device, graphed, options):
+    data, device = typed_dataset(papers=NUM_NODES)._data, torch.empty(0, device=kernel_device).device
+
+    def typed_steps():
+        for step in growing_steps([3, -1, 2], **options):
+            draws = [only(hop) for hop in step.hops]
+            hops = [
+                {key: draw._replace(key=draw.key - 99 * n) for n, key in enumerate(data.edge_sets)} for draw in draws
+            ]
+            yield step._replace(seeds=Seeds.of_nodes("paper", step.examples), hops=hops)
+
+    sampler = GpuSampler(Gpu(device), data, None, prefetch=2, graphed=graphed)
+    assert list(map(listed, sampler.samples(typed_steps()))) == list(
+        map(listed, HostSampler(data, 3).samples(typed_steps()))
+    )
 
 
 def test_a_sampler_that_cannot_be_captured_warns_and_goes_on(host_gpu, monkeypatch):
