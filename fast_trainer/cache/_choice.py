@@ -1,5 +1,8 @@
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from fast_trainer.cache._names import (
     DEFAULT_CACHE,
@@ -10,9 +13,11 @@ from fast_trainer.cache._names import (
     check_strategy,
     window_length,
 )
+from fast_trainer.cache._ownership import fetched_sets
 from fast_trainer.cache._planner import FetchPlanner
 from fast_trainer.cache._ranking import capacity_of, ranking_of
 from fast_trainer.core._options import not_negative
+from fast_trainer.data._joint import JointNodes
 from fast_trainer.sampling._workload import Workload
 
 
@@ -29,7 +34,33 @@ class CacheChoice:
         not_negative("cache_size", self.size)
         window_length("cache_window", self.window)
 
-    def planner(self, workload: Workload) -> FetchPlanner[Any]:
-        capacity = capacity_of(self.size, workload.data.nodes.count, workload.num_ranks)
-        ranking = ranking_of(self.name if capacity else NONE, workload)
-        return FetchPlanner(workload.owners, workload.rank, ranking, capacity, self.window * (self.name == LOOKAHEAD))
+    def planners(self, workload: Workload) -> dict[str, FetchPlanner[Any]]:
+        """One for each node type that is fetched."""
+        row_bytes = {name: workload.data.model_inputs[name].row_bytes for name in fetched_sets(workload)}
+        has_room = cache_bytes(workload, self.size, row_bytes) >= min(row_bytes.values())
+        ranking = ranking_of(self.name if has_room else NONE, workload)
+        return planners_of(workload, ranking, self.size, row_bytes, self.window * (self.name == LOOKAHEAD))
+
+
+def cache_bytes(workload: Workload, size: float, row_bytes: Mapping[str, int]) -> int:
+    """The room in one rank's cache. `row_bytes` has the size of a row of each node type that is fetched."""
+    total = sum(workload.data.node_sets[name].count * each for name, each in row_bytes.items())
+    return capacity_of(size, total, workload.num_ranks)
+
+
+def planners_of(
+    workload: Workload, ranking: np.ndarray, size: float, row_bytes: Mapping[str, int], window: int = 0
+) -> dict[str, FetchPlanner[Any]]:
+    """Gives the cache's room to the first rows of a joint ranking, whatever their types.
+
+    A row saves traffic in proportion to the room that it takes, so its width does not change its place.
+    """
+    joint, room = JointNodes(workload.data), cache_bytes(workload, size, row_bytes)
+    types = joint.types[ranking[: room // min(row_bytes.values())]]
+    taken = np.cumsum(np.array([row_bytes.get(name, 0) for name in joint.names])[types])
+    capacities = dict(zip(joint.names, np.bincount(types[taken <= room], minlength=len(joint.names)), strict=True))
+    rankings = joint.by_type(ranking)
+    return {
+        name: FetchPlanner(owners, workload.rank, rankings[name], int(capacities[name]), window)
+        for name, owners in fetched_sets(workload).items()
+    }

@@ -1,10 +1,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from fast_trainer.data._arrays import read_only
 from fast_trainer.data._graph import Graph
+from fast_trainer.data._joint import JointNodes
+from fast_trainer.data._sets import PLAIN_NODES
 from fast_trainer.sampling._workload import Workload
 
 
@@ -20,29 +23,37 @@ class CacheContext:
     fanouts: Sequence[int]
     batch_share: float
     seed: int
+    type_names: Sequence[str] = (PLAIN_NODES,)
+
+    @cached_property
+    def node_type(self) -> np.ndarray:
+        return read_only(np.zeros(self.num_nodes, np.uint8))
 
 
-@dataclass(eq=False, kw_only=True)
 class GraphContext(CacheContext):
-    """The context for a graph, with the workload that the built-in strategies read."""
+    """The context for a graph, in the joint numbering of its types. The built-in strategies read its workload."""
 
-    _workload: Workload
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._joint = workload, JointNodes(workload.data)
+        book = self._joint.book
+        self.num_nodes, self.type_names = book.total, self._joint.names
+        self.seeds = read_only(self._joint.numbers(workload.data.examples.node_set, workload.seed_nodes))
+        self.local_nodes = book.merged(workload.num_ranks)[workload.rank] if workload.fetches else slice(0, book.total)
+        self.fanouts, self.batch_share, self.seed = workload.fanouts, workload.batch_share, workload.seed
 
-    @classmethod
-    def of(cls, workload: Workload) -> "GraphContext":
-        graph = workload.data.graph
-        return cls(
-            num_nodes=graph.num_nodes,
-            indptr=read_only(graph.indptr),
-            indices=read_only(graph.indices),
-            seeds=read_only(workload.seed_nodes),
-            local_nodes=workload.local_nodes,
-            fanouts=workload.fanouts,
-            batch_share=workload.batch_share,
-            seed=workload.seed,
-            _workload=workload,
-        )
+    @cached_property
+    def indptr(self) -> np.ndarray:  # type: ignore[override]
+        return read_only(self._graph.indptr)
 
-    @property
+    @cached_property
+    def indices(self) -> np.ndarray:  # type: ignore[override]
+        return read_only(self._graph.indices)
+
+    @cached_property
+    def node_type(self) -> np.ndarray:
+        return read_only(self._joint.types)
+
+    @cached_property
     def _graph(self) -> Graph:
-        return self._workload.data.graph
+        """For a typed graph this is a copy of all edges, so it is made only if a strategy asks."""
+        return self._joint.graph()

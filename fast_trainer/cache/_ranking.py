@@ -7,6 +7,8 @@ import numpy as np
 from fast_trainer.cache._access import access_probability
 from fast_trainer.cache._context import CacheContext, GraphContext
 from fast_trainer.cache._names import STRATEGIES
+from fast_trainer.cache._ownership import divided_sets, own_nodes, own_parts
+from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import as_numpy
 from fast_trainer.sampling._workload import Workload
@@ -18,7 +20,10 @@ def capacity_of(cache_size: float, num_nodes: int, num_ranks: int) -> int:
 
 
 def ranking_of(name: str, workload: Workload) -> np.ndarray:
-    return ranking_in(name, GraphContext.of(workload))
+    """The remote nodes that the strategy wants, best first, in the joint numbering of all types."""
+    context, divided = GraphContext(workload), divided_sets(workload.data)
+    ranking, is_divided = ranking_in(name, context), np.array([each in divided for each in context.type_names])
+    return ranking if is_divided.all() else ranking[is_divided[context.node_type[ranking]]]
 
 
 def ranking_in(name: str, context: CacheContext) -> np.ndarray:
@@ -41,16 +46,21 @@ def remote_ranking(scores: np.ndarray, local_nodes: slice) -> np.ndarray:
     return nodes[highest_first(scores[nodes])]
 
 
-def hottest_local(workload: Workload, fraction: float) -> np.ndarray:
-    """The share of this rank's nodes that its batches need most. `partition` has put them first in each part."""
-    book = workload.data.book
+def hottest_local(workload: Workload, fraction: float) -> dict[str, np.ndarray]:
+    """The share of this rank's nodes of each type that its batches need most, in ascending order."""
     if fraction in (0, 1):
-        own = workload.local_nodes
-        return np.arange(own.start, own.stop if fraction else own.start)
+        ranges = {name: own_nodes(workload, name) for name in workload.data.node_sets}
+        return {name: np.arange(own.start, own.stop if fraction else own.start) for name, own in ranges.items()}
     if not workload.is_partitioned:
-        return np.sort(highest_first(np.abs(access_probability(workload)))[: math.ceil(fraction * book.total)])
-    parts = book.parts_of(workload.rank, workload.num_ranks)
-    return np.concatenate([book.offsets[k] + np.arange(math.ceil(fraction * book.sizes[k])) for k in parts])
+        heats = access_probability(workload).items()
+        return {name: np.sort(highest_first(np.abs(heat))[: math.ceil(fraction * len(heat))]) for name, heat in heats}
+
+    # `partition` has put the hottest first in each part.
+    def first_of_each_part(name: str, book: RangePartitionBook) -> np.ndarray:
+        parts = own_parts(workload, name)
+        return np.concatenate([book.offsets[k] + np.arange(math.ceil(fraction * book.sizes[k])) for k in parts])
+
+    return {name: first_of_each_part(name, nodes.book) for name, nodes in workload.data.node_sets.items()}
 
 
 def highest_first(scores: np.ndarray) -> np.ndarray:

@@ -1,15 +1,13 @@
 """The built-in strategies. Each gives a score for each node, and -inf to those not worth fetching."""
 
-import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
-from fast_trainer.cache._access import access_probability, spread
+from fast_trainer.cache._access import ByType, access_probability, batch_counts, drawing_hops, spread, zeros
 from fast_trainer.cache._context import GraphContext
-from fast_trainer.data._sets import only
-from fast_trainer.sampling._host_sampler import HostSampler
-from fast_trainer.sampling._keys import Purpose, random_key
+from fast_trainer.data._graph import Graph
+from fast_trainer.data._sets import EdgeType
 
 _SAMPLED_EPOCHS = 2
 
@@ -24,48 +22,50 @@ def nothing(context: GraphContext) -> np.ndarray:
 
 def degree(context: GraphContext) -> np.ndarray:
     """The out-degree, which is how many nodes can draw this one."""
-    is_reachable = _walk(context, lambda visits: visits > 0) > 0
-    return where_positive(spread(context._graph, np.ones(context.num_nodes)) * is_reachable)
+    workload = context._workload
+    is_reachable = _walk(context, lambda visits, edges: visits > 0) > 0
+    drawn_from = dict.fromkeys(key for hop in drawing_hops(workload) for key in hop)
+    degrees = spread(workload.data, drawn_from, lambda key, edges: np.ones(edges.num_nodes))
+    return where_positive(context._joint.joined(degrees) * is_reachable)
 
 
 def halo(context: GraphContext) -> np.ndarray:
     """The seeds' neighbours; first those next to the most seeds."""
-    return where_positive(spread(context._graph, _seed_counts(context)))
+    return where_positive(_walk(context, lambda visits, edges: visits, most_steps=1))
 
 
 def paths(context: GraphContext) -> np.ndarray:
-    return where_positive(_walk(context, lambda visits: visits))
+    return where_positive(_walk(context, lambda visits, edges: visits))
 
 
 def random_walk(context: GraphContext) -> np.ndarray:
-    degrees = np.maximum(context._graph.in_degrees(), 1)
-    return where_positive(_walk(context, lambda visits: visits / degrees))
+    """Each relation has a fanout of its own, so a walk takes one edge of each."""
+    return where_positive(_walk(context, lambda visits, edges: visits / np.maximum(edges.in_degrees(), 1)))
 
 
 def sampled_counts(context: GraphContext) -> np.ndarray:
     """How many batches hold each node, in epochs under another seed than the run's."""
-    sampling = dataclasses.replace(context._workload.sampling, replay=False)
-    workload = dataclasses.replace(context._workload, seed=random_key(context.seed, Purpose.CACHE), sampling=sampling)
-    sampler = HostSampler(workload.data, len(workload.fanouts))
-    counts = np.zeros(context.num_nodes, np.float32)
-    for epoch in range(1 if workload.evaluation else _SAMPLED_EPOCHS):
-        for sample in sampler.samples(workload.steps(epoch)):
-            counts[only(sample.nodes).numpy()] += 1
-    return where_positive(counts)
+    workload = context._workload
+    counts = batch_counts(workload, len(workload) * (1 if workload.evaluation else _SAMPLED_EPOCHS))
+    return where_positive(context._joint.joined(counts))
 
 
 def vip(context: GraphContext) -> np.ndarray:
-    return where_positive(access_probability(context._workload))
+    return where_positive(context._joint.joined(access_probability(context._workload)))
 
 
-def _seed_counts(context: GraphContext) -> np.ndarray:
-    return np.bincount(context.seeds, minlength=context.num_nodes)
-
-
-def _walk(context: GraphContext, per_edge: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+def _walk(
+    context: GraphContext, per_edge: Callable[[np.ndarray, Graph], np.ndarray], most_steps: int | None = None
+) -> np.ndarray:
     """The visits of walks from the seeds, of up to one step for each hop that draws."""
-    visits, total = _seed_counts(context), np.zeros(context.num_nodes, np.float32)
-    for _ in filter(None, context.fanouts):
-        visits = spread(context._graph, per_edge(visits))
-        total += visits
+    data, total = context._workload.data, np.zeros(context.num_nodes, np.float32)
+    visits: ByType = zeros(data)
+    visits[data.examples.node_set] = np.bincount(context._workload.seed_nodes, minlength=data.nodes.count)
+
+    def carried(key: EdgeType, edges: Graph) -> np.ndarray:
+        return per_edge(visits[key.target], edges)
+
+    for relations in drawing_hops(context._workload)[:most_steps]:
+        visits = spread(data, relations, carried)
+        total += context._joint.joined(visits)
     return total

@@ -24,6 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     out = arguments.out.resolve()
     partition(Dataset.open(arguments.dataset), arguments.parts, arguments.out, config, arguments.overwrite)
-    facts = describe_parts(data_of(Dataset.open(out)))
+    data = data_of(Dataset.open(out))
+    facts = describe_parts(data)
     print_rows([("dataset", str(arguments.out)), *part_rows(facts)])
-    print_warnings(imbalances(facts["parts"]))
+    print_warnings(imbalances(data, facts["parts"]))

@@ -1,8 +1,7 @@
 """Answers other ranks' requests on the device, so that rows never pass through host memory."""
 
 import time
-from collections.abc import Generator, Iterator
-from typing import NamedTuple
+from collections.abc import Generator, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -12,9 +11,10 @@ from fast_trainer.core._kernels import launch
 from fast_trainer.core._meter import Meter
 from fast_trainer.core._timeline import record_span
 from fast_trainer.data._features import Features
+from fast_trainer.data._sets import only
 from fast_trainer.distributed._job import Job
 from fast_trainer.distributed._transfer import Transfer
-from fast_trainer.features._exchange import FeatureExchange, Orders
+from fast_trainer.features._exchange import Agreed, FeatureExchange
 from fast_trainer.features._remote import Fetched, Planned
 from fast_trainer.features._store import LocalStore, Read
 from fast_trainer.sampling._device_graph import DeviceGraph
@@ -23,62 +23,61 @@ from fast_trainer.sampling._sample import FusedHop
 from fast_trainer.sampling._step import Hop
 
 
-class Agreed(NamedTuple):
-    """A batch whose ids have been exchanged, with what the other ranks ask of this one."""
-
-    batch: Planned
-    rows_asked: Orders
-    sums_asked: Orders
-
-
 class DeviceExchange(FeatureExchange):
     """Exchanges ids on the host as its base class does, but takes the answers from a store on the device.
 
-    It only prepares each batch's transfers. A `DeviceRemoteStore` starts them.
+    It only prepares each batch's transfers. A `DeviceRemoteStore` starts them. It serves a single node set.
     """
 
     def __init__(
-        self, features: Features, job: Job, first_hop: FirstHop | None, local: LocalStore, device: torch.device
+        self,
+        features: Mapping[str, Features],
+        job: Job,
+        first_hop: FirstHop | None,
+        local: LocalStore,
+        device: torch.device,
     ) -> None:
         super().__init__(features, job, first_hop, prefetch=0)
-        self._local, self._device, self._dtype = local, device, getattr(torch, features.dtype)
+        self._local, self._device, self._dtype = local, device, getattr(torch, only(features).dtype)
+        self._rows = only(self._own)
         with local.working():
             self._redraw = None if first_hop is None else _Redraw(first_hop, device)
 
-    def rows_of(self, nodes: np.ndarray) -> Tensor:
+    def rows_of(self, node_set: str, nodes: np.ndarray) -> Tensor:
         with self._local.working():
-            rows = torch.empty(len(nodes), self._row_bytes, dtype=torch.uint8, device=self._device)
-            for places, counts, asked in self._ordered_in_chunks(nodes):
+            rows = torch.empty(len(nodes), self._rows.row_bytes, dtype=torch.uint8, device=self._device)
+            for places, counts, asked in self._ordered_in_chunks(self._rows, nodes):
                 transfer = _transfer(self._own_rows(asked.nodes), asked.counts, counts)
                 self._job.note_collective()
                 transfer.start().wait()
                 rows[self._local.hold(places)] = transfer.incoming
         return rows
 
-    def agreed(self, reads: Iterator[Planned], num_reads: int, together: int) -> Generator[Agreed, None, None]:
-        def timed(batch: Planned, rows_asked: Orders, sums_asked: Orders, started: float) -> Agreed:
-            batch.read.meter.seconds["exchange"] += record_span("exchange", started, "exchange")
-            return Agreed(batch, rows_asked, sums_asked)
+    def agreed(self, batches: Iterator[dict[str, Planned]], count: int, together: int) -> Generator[Agreed, None, None]:
+        def timed(agreed: Agreed, started: float) -> Agreed:
+            agreed.read.meter.seconds["exchange"] += record_span("exchange", started, "exchange")
+            return agreed
 
-        return self._agreed(reads, num_reads, together, timed)
+        return self._agreed(batches, count, together, timed)
 
-    def prepared(self, agreed: Agreed) -> Fetched:
+    def prepared(self, agreed: Agreed) -> dict[str, Fetched]:
         """Gathers this rank's answers, and makes room for those of the others."""
-        (batch, rows_asked, sums_asked), started = agreed, time.perf_counter()
+        batch, rows_asked, sums_asked = only(agreed.batch), only(agreed.rows_asked), agreed.sums_asked
+        started = time.perf_counter()
         with self._local.working():
             transfers = [_transfer(self._own_rows(rows_asked.nodes), rows_asked.counts, batch.plan.counts())]
-            sums = torch.empty(0, self._width, dtype=torch.float32, device=self._device)
+            sums = torch.empty(0, self._rows.width, dtype=torch.float32, device=self._device)
             if batch.read.fused is not None:
                 answers = self._partial_sums(sums_asked.nodes, batch.read.fused.draw) if len(sums_asked.nodes) else sums
                 transfers.append(_transfer(answers, sums_asked.counts, batch.plan.sum_counts()))
                 sums = transfers[-1].incoming
         batch.read.meter.seconds["exchange"] += record_span("exchange", started, "answers")
-        return Fetched(batch, transfers[0].incoming, sums, transfers)
+        return dict.fromkeys(agreed.batch, Fetched(batch, transfers[0].incoming, sums, transfers))
 
     def _own_rows(self, nodes: np.ndarray) -> Tensor:
         """The stored bytes. The store widens 16-bit rows, and narrowing them again is exact."""
         ids = self._local.hold(nodes)
-        read = Read(ids, None, ids - self._first_own, ids[:0], None, 0, Meter())
+        read = Read(ids, None, ids - self._rows.first, ids[:0], None, 0, Meter())
         return self._local.gather(read).x.to(self._dtype).view(torch.uint8)
 
     def _partial_sums(self, nodes: np.ndarray, draw: Hop) -> Tensor:
@@ -86,8 +85,8 @@ class DeviceExchange(FeatureExchange):
         assert self._redraw is not None
         destinations = self._local.hold(nodes)
         hop = self._redraw.hop(destinations, draw)
-        rows = hop.reads[len(nodes) :] - self._first_own
-        rows.masked_fill_((rows < 0) | (rows >= self._book.sizes[self._job.rank]), -1)
+        rows = hop.reads[len(nodes) :] - self._rows.first
+        rows.masked_fill_((rows < 0) | (rows >= self._rows.book.sizes[self._job.rank]), -1)
         # The destinations' own rows are not wanted, so row 0 stands in for them.
         sums = self._local.gather(Read(destinations, hop, torch.zeros_like(destinations), rows, None, 0, Meter()))
         assert sums.aggregate is not None

@@ -1,6 +1,6 @@
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -12,9 +12,11 @@ from fast_trainer.core._timeline import record_span
 from fast_trainer.data._arrays import native_table, rows_per_chunk
 from fast_trainer.data._features import Features
 from fast_trainer.data._graph import index_dtype
+from fast_trainer.data._sets import only
 from fast_trainer.distributed._exchange import left_early, pieces
 from fast_trainer.distributed._job import Job
 from fast_trainer.features._remote import Array, Fetched, Planned
+from fast_trainer.features._store import Read
 from fast_trainer.sampling._first_hop import FirstHop
 
 T = TypeVar("T")
@@ -28,82 +30,167 @@ class Orders(NamedTuple):
     counts: np.ndarray
 
 
+class Agreed(NamedTuple):
+    """A batch whose ids have been exchanged, with what the other ranks ask of this one."""
+
+    batch: dict[str, Planned]
+    rows_asked: dict[str, Orders]
+    sums_asked: Orders
+
+    @property
+    def read(self) -> Read:
+        """The first of the batch's reads. All of them have one key and one meter, and a fused one is the only one."""
+        return _first_read(self.batch)
+
+
+class OwnRows:
+    """This rank's rows of one node set, and the memory through which that set's rows travel."""
+
+    def __init__(self, features: Features, job: Job, prefetch: int) -> None:
+        self.book, self.row_bytes, self.width = features.book.merged(job.size), features.row_bytes, features.width
+        self.first = self.book.offsets[job.rank]
+        self.table = native_table(map(features.part, features.book.parts_of(job.rank, job.size)))
+        self.answers, self.arrivals = _native.BufferPool(1), _native.BufferPool(prefetch + 2)
+
+    def trade(self, wanted_counts: np.ndarray, asked: Orders) -> "_Trade":
+        answers = self.answers.gather(self.table, asked.nodes - self.first)
+        return _Trade.of(answers, asked.counts, wanted_counts, self.row_bytes, self.arrivals)
+
+
+class _Trade(NamedTuple):
+    """Rows of one width, as bytes: those that go to each rank, and the room for those that come from each."""
+
+    outgoing: list[np.ndarray]
+    incoming: list[np.ndarray]
+    arrivals: np.ndarray
+    """All of `incoming` in one array."""
+
+    @classmethod
+    def of(
+        cls, answers: _native.Buffer, sent: np.ndarray, received: np.ndarray, row_bytes: int, pool: _native.BufferPool
+    ) -> "_Trade":
+        arrivals = pool.acquire(int(received.sum()) * row_bytes).bytes()
+        outgoing, incoming = pieces(answers.bytes(), sent * row_bytes), pieces(arrivals, received * row_bytes)
+        return cls(outgoing, incoming, arrivals.reshape(-1, row_bytes))
+
+
 class FeatureExchange:
-    """Asks the owning ranks for rows and partial sums, and answers their requests for this rank's."""
+    """Asks the owning ranks for rows and partial sums, and answers their requests for this rank's.
 
-    def __init__(self, features: Features, job: Job, first_hop: FirstHop | None, prefetch: int) -> None:
-        book = features.book.merged(job.size)
-        self._id_dtype = index_dtype(book.total)
-        self.id_bytes = self._id_dtype.itemsize
-        self._book, self._row_bytes, self._width = book, features.row_bytes, features.width
-        self.sum_cost = (4 * features.width + self.id_bytes) / (features.row_bytes + self.id_bytes)
-        self._job, self._channel, self._first_own = job, job.channel(), book.offsets[job.rank]
-        self._table = native_table(map(features.part, features.book.parts_of(job.rank, job.size)))
+    Between two ranks, one message holds the requests for all node sets, and one holds a batch's rows of all of them.
+    """
+
+    def __init__(self, features: Mapping[str, Features], job: Job, first_hop: FirstHop | None, prefetch: int) -> None:
+        self._own = {name: OwnRows(table, job, prefetch) for name, table in features.items()}
+        self._id_dtype = index_dtype(max(own.book.total for own in self._own.values()))
+        self.id_bytes, self.sum_cost = self._id_dtype.itemsize, 1.0
+        if first_hop is not None:
+            self.sum_cost = (4 * only(features).width + self.id_bytes) / (only(features).row_bytes + self.id_bytes)
+        self._job, self._channel = job, job.channel()
         self._first_hop = None if first_hop is None else first_hop.native()
-        self._answers = _native.BufferPool(1)
-        self._row_arrivals, self._sum_arrivals = (_native.BufferPool(prefetch + 2) for _ in range(2))
+        self._sum_arrivals, self._messages = _native.BufferPool(prefetch + 2), _native.BufferPool(2)
 
-    def rows_of(self, nodes: np.ndarray) -> Array:
+    def rows_of(self, node_set: str, nodes: np.ndarray) -> Array:
         """Fetches distinct remote nodes, a bounded number at a time. All ranks must make the call."""
-        rows = _native.BufferPool(0).acquire(len(nodes) * self._row_bytes).bytes().reshape(-1, self._row_bytes)
-        for places, counts, asked in self._ordered_in_chunks(nodes):
-            rows[places] = self._trade_rows(counts, asked)
+        own = self._own[node_set]
+        rows = _native.BufferPool(0).acquire(len(nodes) * own.row_bytes).bytes().reshape(-1, own.row_bytes)
+        for places, counts, asked in self._ordered_in_chunks(own, nodes):
+            self._swap([trade := own.trade(counts, asked)])
+            rows[places] = trade.arrivals
         return rows
 
-    def fetched(self, reads: Iterator[Planned], num_reads: int, together: int) -> Generator[Fetched, None, None]:
-        return self._agreed(reads, num_reads, together, self._fetch)
+    def fetched(
+        self, batches: Iterator[dict[str, Planned]], num_batches: int, together: int
+    ) -> Generator[dict[str, Fetched], None, None]:
+        return self._agreed(batches, num_batches, together, self._fetch)
 
-    def _ordered_in_chunks(self, nodes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, Orders]]:
+    def _ordered_in_chunks(self, own: OwnRows, nodes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, Orders]]:
         """Yields each chunk's places in `nodes`, how many of them each rank owns, and what the others ask for."""
-        step = max(1, rows_per_chunk(self._row_bytes) // self._job.size)
+        step = max(1, rows_per_chunk(own.row_bytes) // self._job.size)
         for start in range(0, max(self._job.gather(len(nodes))), step):
             places = start + np.argsort(nodes[start : start + step])
-            wanted = Orders(nodes[places], np.bincount(self._book.owners(nodes[places]), minlength=self._job.size))
+            wanted = Orders(nodes[places], np.bincount(own.book.owners(nodes[places]), minlength=self._job.size))
             (asked,) = self._order([wanted])
             yield places, wanted.counts, asked
 
     def _agreed(
         self,
-        reads: Iterator[Planned],
-        num_reads: int,
+        batches: Iterator[dict[str, Planned]],
+        num_batches: int,
         together: int,
-        fetch: Callable[[Planned, Orders, Orders, float], T],
+        fetch: Callable[[Agreed, float], T],
     ) -> Generator[T, None, None]:
-        """Orders for `together` batches at once, and calls `fetch` with each and the rows and sums asked of this rank.
+        """Orders for `together` batches at once, and calls `fetch` with each and the time at which its work began.
 
         If closed early, it finishes the exchanges already agreed, so that other ranks do not hang.
         """
-        agreed: deque[tuple[Planned, Orders, Orders]] = deque()
-        while num_reads > 0:
+        agreed: deque[Agreed] = deque()
+        while num_batches > 0:
             try:
-                group = list(islice(reads, together))
+                group = list(islice(batches, together))
             except BaseException:
-                self._leave(min(num_reads, together))
+                self._leave(min(num_batches, together))
                 raise
-            started, num_reads = time.perf_counter(), num_reads - len(group)
-            asked = self._order([orders for batch in group for orders in _orders_of(batch)], group[0].read.key)
-            agreed.extend(zip(group, asked[::2], asked[1::2], strict=True))
-            del group, asked
+            started, num_batches = time.perf_counter(), num_batches - len(group)
+            agreed.extend(self._order_batches(group))
+            del group
             try:
                 while agreed:
-                    yield fetch(*agreed.popleft(), started)
+                    yield fetch(agreed.popleft(), started)
                     started = time.perf_counter()
             except GeneratorExit:
                 while agreed:
-                    fetch(*agreed.popleft(), started)
-                self._leave(min(num_reads, together))
+                    fetch(agreed.popleft(), started)
+                self._leave(min(num_batches, together))
                 raise
 
-    def _fetch(self, batch: Planned, rows_asked: Orders, sums_asked: Orders, started: float) -> Fetched:
-        rows, sums = self._trade_rows(batch.plan.counts(), rows_asked), np.zeros((0, self._width), np.float32)
-        if self._first_hop is not None and batch.read.fused is not None:
+    def _order_batches(self, group: list[dict[str, Planned]]) -> list[Agreed]:
+        """Each batch orders the rows of each node set, and then the partial sums, which only a lone set can have."""
+        wanted = []
+        for batch in group:
+            _, nodes, first = next(iter(batch.values()))
+            wanted += [Orders(batch[name].plan.requests(), batch[name].plan.counts()) for name in self._own]
+            wanted.append(Orders(nodes[first.summed()], first.sum_counts()))
+        asked = iter(self._order(wanted, _first_read(group[0]).key))
+        return [Agreed(batch, {name: next(asked) for name in self._own}, next(asked)) for batch in group]
+
+    def _fetch(self, agreed: Agreed, started: float) -> dict[str, Fetched]:
+        batch, fused = agreed.batch, agreed.read.fused
+        trades = {
+            name: own.trade(batch[name].plan.counts(), agreed.rows_asked[name]) for name, own in self._own.items()
+        }
+        self._swap(list(trades.values()))
+        rows, sums = {name: trade.arrivals for name, trade in trades.items()}, np.zeros((0, 0), np.float32)
+        del trades
+        if self._first_hop is not None and fused is not None:
             # All ranks draw with the same key, so a destination's id is all that its owner needs.
-            hop = batch.read.fused.draw.native()
-            answers = self._first_hop.partial_sums(self._answers, self._table, self._first_own, sums_asked.nodes, hop)
-            counts = (sums_asked.counts, batch.plan.sum_counts())
-            sums = self._trade(answers, *counts, 4 * self._width, self._sum_arrivals).view(np.float32)
-        batch.read.meter.seconds["exchange"] += record_span("exchange", started, "exchange")
-        return Fetched(batch, rows, sums)
+            own, (nodes, counts) = only(self._own), agreed.sums_asked
+            answers = self._first_hop.partial_sums(own.answers, own.table, own.first, nodes, fused.draw.native())
+            trade = _Trade.of(answers, counts, only(batch).plan.sum_counts(), 4 * own.width, self._sum_arrivals)
+            self._swap([trade])
+            sums = trade.arrivals.view(np.float32)
+        agreed.read.meter.seconds["exchange"] += record_span("exchange", started, "exchange")
+        return {name: Fetched(batch[name], rows[name], sums) for name in rows}
+
+    def _swap(self, trades: Sequence[_Trade]) -> None:
+        """Carries out some trades with one message to each rank. A lone trade needs no copy for that."""
+        if len(trades) == 1:
+            self._channel.exchange(trades[0].outgoing, trades[0].incoming)
+            return
+        answers = list(zip(*(trade.outgoing for trade in trades), strict=True))
+        rooms = list(zip(*(trade.incoming for trade in trades), strict=True))
+        outgoing, incoming = self._messages_for(answers), self._messages_for(rooms)
+        for message, contents in zip(outgoing, answers, strict=True):
+            np.concatenate(contents, out=message)
+        self._channel.exchange(outgoing, incoming)
+        for message, contents in zip(incoming, rooms, strict=True):
+            for room, arrived in zip(contents, pieces(message, list(map(len, contents))), strict=True):
+                room[...] = arrived
+
+    def _messages_for(self, contents: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+        """For each rank, a buffer as long as all of its contents."""
+        sizes = [sum(map(len, of_rank)) for of_rank in contents]
+        return pieces(self._messages.acquire(sum(sizes)).bytes(), sizes)
 
     def _swap_counts(self, counts: np.ndarray) -> np.ndarray:
         theirs = np.empty_like(counts)
@@ -113,7 +200,7 @@ class FeatureExchange:
     def _leave(self, num_batches: int) -> None:
         # With none left, the others may have run to the end, and expect nothing.
         if num_batches:
-            self._swap_counts(np.full((self._job.size, 2 * num_batches + 1), _LEAVING))
+            self._swap_counts(np.full((self._job.size, (len(self._own) + 1) * num_batches + 1), _LEAVING))
 
     def _order(self, wanted: list[Orders], key: int = 0) -> list[Orders]:
         """Returns what the others ask of this rank, in the same order."""
@@ -130,19 +217,6 @@ class FeatureExchange:
         by_batch = zip(*map(pieces, incoming, counts), strict=True)
         return [Orders(np.concatenate(nodes, dtype=np.int64), counts[:, i]) for i, nodes in enumerate(by_batch)]
 
-    def _trade_rows(self, wanted_counts: np.ndarray, asked: Orders) -> np.ndarray:
-        answers = self._answers.gather(self._table, asked.nodes - self._first_own)
-        return self._trade(answers, asked.counts, wanted_counts, self._row_bytes, self._row_arrivals)
 
-    def _trade(
-        self, answers: _native.Buffer, sent: np.ndarray, received: np.ndarray, row_bytes: int, pool: _native.BufferPool
-    ) -> np.ndarray:
-        arrivals = pool.acquire(int(received.sum()) * row_bytes).bytes().reshape(-1, row_bytes)
-        self._channel.exchange(pieces(answers.bytes().reshape(-1, row_bytes), sent), pieces(arrivals, received))
-        return arrivals
-
-
-def _orders_of(batch: Planned) -> tuple[Orders, Orders]:
-    """A batch's orders for rows and for partial sums."""
-    plan = batch.plan
-    return Orders(plan.requests(), plan.counts()), Orders(batch.nodes[plan.summed()], plan.sum_counts())
+def _first_read(batch: dict[str, Planned]) -> Read:
+    return next(iter(batch.values())).read

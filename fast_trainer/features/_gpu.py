@@ -1,15 +1,13 @@
 import contextlib
-from collections.abc import Generator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fast_trainer.core._batch import map_tensors
-from fast_trainer.core._generators import mapped
 from fast_trainer.features._device_rows import DeviceRows, Tiers
 from fast_trainer.features._host import HostStore
-from fast_trainer.features._store import LocalStore, Read
+from fast_trainer.features._store import LocalStore, Read, ReadStream, RowStream
 from fast_trainer.sampling._first_hop import FirstHop
 from fast_trainer.sampling._gpu import Gpu, KernelMismatch
 from fast_trainer.sampling._sample import Rows
@@ -28,9 +26,9 @@ class GpuStore(LocalStore):
         self._gpu, self._own, self._pinned, self._first_hop, self._twin = gpu, own, own.pinned, first_hop, twin
         gpu.borrow(own.resident, own.place_of)
 
-    def rows(self, reads: Generator[Read, None, None], num_reads: int) -> Generator[Rows, None, None]:
+    def rows(self, reads: ReadStream, num_reads: int) -> RowStream:
         """It only queues work for the GPU, so a thread would gain nothing."""
-        return mapped(self.timed_gather, reads)
+        return self._answers(self._stages, reads, num_reads)
 
     def working(self) -> contextlib.AbstractContextManager[None]:
         return self._gpu.working()

@@ -1,6 +1,7 @@
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,13 +11,15 @@ from fast_trainer import _native
 from fast_trainer.cache._planner import FetchPlanner
 from fast_trainer.core._stages import Stages
 from fast_trainer.distributed._transfer import Transfer
-from fast_trainer.features._store import FeatureStore, LocalStore, Read, RemoteRows
+from fast_trainer.features._store import FeatureStore, LocalStore, Read, ReadStream, RemoteRows, RowStream
 from fast_trainer.sampling._sample import Rows
 
 _ORDERED_TOGETHER = 4
 
 Array = np.ndarray | Tensor
 """An array on the host, or a tensor that already lies where the local store gathers."""
+
+Planner = FetchPlanner[tuple[Read, np.ndarray]]
 
 
 class Planned(NamedTuple):
@@ -46,75 +49,115 @@ class Located(NamedTuple):
 
 
 class Supplier(Protocol):
-    """Where remote rows come from: their owners, or a decoder of files."""
+    """Where remote rows come from: their owners, or a decoder of files. A batch is a dict by node set."""
 
     sum_cost: float
     """The bytes of a partial sum over those of a row."""
     id_bytes: int
     """What asking for one row costs."""
 
-    def rows_of(self, nodes: np.ndarray) -> Array: ...
+    def rows_of(self, node_set: str, nodes: np.ndarray) -> Array: ...
 
-    def fetched(self, reads: Iterator[Planned], num_reads: int, together: int) -> Generator[Fetched, None, None]: ...
+    def fetched(
+        self, batches: Iterator[dict[str, Planned]], num_batches: int, together: int
+    ) -> Generator[dict[str, Fetched], None, None]: ...
 
 
 class RemoteStore(FeatureStore):
-    """Wraps a local store, and gives it the rows that it lacks from a cache or from a supplier.
+    """Wraps the local stores of some node sets, and gives them the rows that they lack from a cache or a supplier.
 
-    Planning, fetching and gathering each run on a thread. All ranks must build theirs together.
+    Planning, fetching and gathering each run on a thread, for all sets together. All ranks must build theirs together.
     """
 
-    def __init__(self, local: LocalStore, supplier: Supplier, planner: FetchPlanner[tuple[Read, np.ndarray]]) -> None:
-        super().__init__(local.prefetch)
-        self._local, self._supplier, self._planner = local, supplier, planner
-        self._together = _ORDERED_TOGETHER if self.prefetch else 1
-        self._cache = self._held(supplier.rows_of(planner.first_held))
-        self._not_gathered: deque[_native.FetchPlan] = deque()
+    def __init__(self, local: Mapping[str, LocalStore], supplier: Supplier, planners: Mapping[str, Planner]) -> None:
+        super().__init__(max(store.prefetch for store in local.values()))
+        self._supplier, self._together = supplier, _ORDERED_TOGETHER if self.prefetch else 1
+        self._sets = {
+            name: _CachedSet(store, planners[name], supplier.rows_of(name, planners[name].first_held))
+            for name, store in local.items()
+        }
 
-    def _answers(self, stages: Stages, reads: Generator[Read, None, None], count: int) -> Generator[Rows, None, None]:
+    def _answers(self, stages: Stages, reads: ReadStream, count: int) -> RowStream:
         fetched = self._supplier.fetched(self._start_planning(stages, reads), count, self._together)
         return self._gathered(stages.add(fetched, self.prefetch))
 
-    def _start_planning(self, stages: Stages, reads: Generator[Read, None, None]) -> Iterator[Planned]:
+    def _start_planning(self, stages: Stages, reads: ReadStream) -> Iterator[dict[str, Planned]]:
+        for cached in self._sets.values():
+            cached.restart()
+        return stages.add(self._planned(reads), self.prefetch and self._together)
+
+    def _planned(self, reads: ReadStream) -> Generator[dict[str, Planned], None, None]:
+        with closing(reads):
+            for batch in reads:
+                for name, cached in self._sets.items():
+                    cached.add(batch[name], self._supplier.sum_cost)
+                yield from self._wholly_planned()
+        while all(cached.plan_one_more() for cached in self._sets.values()):
+            yield from self._wholly_planned()
+
+    def _wholly_planned(self) -> Iterator[dict[str, Planned]]:
+        """A set whose cache looks ahead has its plan later than the others."""
+        while all(cached.planned for cached in self._sets.values()):
+            yield {name: cached.planned.popleft() for name, cached in self._sets.items()}
+
+    def _gathered(self, fetched: Iterator[dict[str, Fetched]]) -> RowStream:
+        yield from map(self._gather, map(self._located, fetched))
+
+    def _located(self, fetched: dict[str, Fetched]) -> dict[str, Located]:
+        return {name: cached.located(fetched[name]) for name, cached in self._sets.items()}
+
+    def _gather(self, located: dict[str, Located]) -> dict[str, Rows]:
+        return {name: cached.gather(located[name], self._supplier.id_bytes) for name, cached in self._sets.items()}
+
+
+class _CachedSet:
+    """One node set's local store, its cached rows, and the plans that are under way for it."""
+
+    def __init__(self, local: LocalStore, planner: Planner, first_held: Array) -> None:
+        self._local, self._planner = local, planner
+        self._cache = self._held(first_held)
+        self.planned: deque[Planned] = deque()
+        self._not_gathered: deque[_native.FetchPlan] = deque()
+
+    def restart(self) -> None:
         # A pass that was left early planned rows into slots that it never filled.
         self._planner.restart(np.concatenate([np.zeros(0, np.int64), *(plan.slots() for plan in self._not_gathered)]))
         self._not_gathered.clear()
-        return stages.add(self._planned(reads), self.prefetch and self._together)
+        self.planned.clear()
 
-    def _planned(self, reads: Generator[Read, None, None]) -> Generator[Planned, None, None]:
-        with closing(reads):
-            for read in reads:
-                with self._local.working():
-                    nodes = (read.nodes if read.fused is None else read.fused.reads).cpu().numpy()
-                    indptr = None if read.fused is None else read.fused.indptr.cpu().numpy()
-                yield from self._noted(self._planner.add((read, nodes), nodes, indptr, self._supplier.sum_cost))
-        yield from self._noted(self._planner.finish())
+    def add(self, read: Read, sum_cost: float) -> None:
+        with self._local.working():
+            nodes = (read.nodes if read.fused is None else read.fused.reads).cpu().numpy()
+            indptr = None if read.fused is None else read.fused.indptr.cpu().numpy()
+        self._note(self._planner.add((read, nodes), nodes, indptr, sum_cost))
 
-    def _noted(self, plans: Iterable[tuple[tuple[Read, np.ndarray], _native.FetchPlan]]) -> Iterator[Planned]:
-        for (read, nodes), plan in plans:
-            self._not_gathered.append(plan)
-            yield Planned(read, nodes, plan)
+    def plan_one_more(self) -> bool:
+        """Plans the next waiting batch, once no more will be added. Returns whether any plan is ready."""
+        self._note(islice(self._planner.finish(), 1))
+        return bool(self.planned)
 
-    def _gathered(self, fetched: Iterator[Fetched]) -> Generator[Rows, None, None]:
-        yield from map(self._gather, map(self._located, fetched))
-
-    def _held(self, values: Array) -> Tensor:
-        return values if isinstance(values, Tensor) else self._local.hold(values)
-
-    def _located(self, fetched: Fetched) -> Located:
+    def located(self, fetched: Fetched) -> Located:
         read, _, plan = fetched.planned
         rows, count = self._held(plan.rows()), len(read.nodes)
         arrays = map(self._held, (fetched.rows, plan.kept(), plan.slots(), plan.summed(), fetched.sums))
         remote = RemoteRows(self._cache, *arrays)
         return Located(fetched, read._replace(rows=rows[:count], source_rows=rows[count:], remote=remote))
 
-    def _gather(self, located: Located) -> Rows:
+    def gather(self, located: Located, id_bytes: int) -> Rows:
         fetched = located.fetched
         (read, _, plan), num_fetched = fetched.planned, len(fetched.rows) + len(fetched.sums)
         result = self._local.timed_gather(located.read)
         self._not_gathered.popleft()
-        num_bytes = fetched.rows.nbytes + fetched.sums.nbytes + num_fetched * self._supplier.id_bytes
+        num_bytes = fetched.rows.nbytes + fetched.sums.nbytes + num_fetched * id_bytes
         read.meter.traffic.update(
             local_rows=plan.num_local, cached_rows=plan.num_cached, remote_rows=num_fetched, remote_bytes=num_bytes
         )
         return result
+
+    def _note(self, plans: Iterator[tuple[tuple[Read, np.ndarray], _native.FetchPlan]]) -> None:
+        for (read, nodes), plan in plans:
+            self._not_gathered.append(plan)
+            self.planned.append(Planned(read, nodes, plan))
+
+    def _held(self, values: Array) -> Tensor:
+        return values if isinstance(values, Tensor) else self._local.hold(values)

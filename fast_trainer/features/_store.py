@@ -37,7 +37,7 @@ class RemoteRows(NamedTuple):
 
 
 class Read(NamedTuple):
-    """The rows that one batch wants from one store."""
+    """The rows that one batch wants of one node set."""
 
     nodes: Tensor
     fused: FusedHop | None
@@ -55,17 +55,23 @@ class Read(NamedTuple):
     @classmethod
     def of(cls, sample: Sample, node_set: str, marks_seeds: bool) -> "Read":
         nodes, step, fused = sample.nodes[node_set], sample.step, sample.fused_hop(node_set)
-        sources, num_marked = sample.reads(node_set)[len(nodes) :], len(step.seeds.nodes[node_set])
+        sources, num_marked = sample.reads(node_set)[len(nodes) :], len(step.seeds.nodes.get(node_set, ()))
         return cls(nodes, fused, nodes, sources, num_marked if marks_seeds else None, step.key, sample.meter)
 
 
+Reads = dict[str, Read]
+"""What one batch wants from one store, by node set."""
+ReadStream = Generator[Reads, None, None]
+RowStream = Generator[dict[str, Rows], None, None]
+
+
 class FeatureStore(ABC):
-    """Answers reads in their order, on a thread of its own and up to `prefetch` of them ahead."""
+    """Answers each batch's reads in their order, on a thread of its own and up to `prefetch` batches ahead."""
 
     def __init__(self, prefetch: int) -> None:
         self.prefetch, self._stages = prefetch, Stages()
 
-    def rows(self, reads: Generator[Read, None, None], num_reads: int) -> Generator[Rows, None, None]:
+    def rows(self, reads: ReadStream, num_reads: int) -> RowStream:
         """Ends any earlier pass first, since a cache follows one sequence of batches."""
         self._stages.close(patience=None)
         stages = self._stages = Stages()
@@ -76,17 +82,17 @@ class FeatureStore(ABC):
         finally:
             stages.close(_PATIENCE_SECONDS)
 
-    def _run(self, stages: Stages, reads: Generator[Read, None, None], count: int) -> Iterator[Rows]:
+    def _run(self, stages: Stages, reads: ReadStream, count: int) -> Iterator[dict[str, Rows]]:
         """The part of a pass that runs on the consumer's thread."""
         return stages.add(self._answers(stages, reads, count), self.prefetch)
 
     @abstractmethod
-    def _answers(self, stages: Stages, reads: Generator[Read, None, None], count: int) -> Generator[Rows, None, None]:
+    def _answers(self, stages: Stages, reads: ReadStream, count: int) -> RowStream:
         """The last stage of a pass. A store may add others before it."""
 
 
 class LocalStore(FeatureStore):
-    """A store that answers each read by itself, so that another tier can wrap it."""
+    """A store of one node set's rows. It answers each read by itself, so that another tier can wrap it."""
 
     @abstractmethod
     def gather(self, read: Read) -> Rows:
@@ -106,5 +112,5 @@ class LocalStore(FeatureStore):
         """Puts an array where `gather` reads it."""
         return torch.from_numpy(values)
 
-    def _answers(self, stages: Stages, reads: Generator[Read, None, None], count: int) -> Generator[Rows, None, None]:
-        return mapped(self.timed_gather, reads)
+    def _answers(self, stages: Stages, reads: ReadStream, count: int) -> RowStream:
+        return mapped(lambda batch: {name: self.timed_gather(read) for name, read in batch.items()}, reads)

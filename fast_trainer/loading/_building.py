@@ -7,13 +7,14 @@ import torch
 import xxhash
 
 from fast_trainer.cache._choice import CacheChoice
+from fast_trainer.cache._ownership import fetched_sets, own_nodes, own_parts
 from fast_trainer.cache._ranking import hottest_local
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._kernels import has_kernels
 from fast_trainer.data._dataset import Dataset, fingerprint_of
 from fast_trainer.data._features import Features
 from fast_trainer.data._graph_data import GraphData
-from fast_trainer.data._sets import EdgeType, only
+from fast_trainer.data._sets import EdgeType
 from fast_trainer.distributed._job import Job
 from fast_trainer.features._device_remote import with_remote_rows
 from fast_trainer.features._device_rows import DeviceRows
@@ -44,8 +45,8 @@ class LoadingOptions:
     sampler: str = "cpu"
     device_fraction: float | str = 0.0
     """This and `sampler` may be auto until `placed` has decided them."""
-    resident: DeviceRows | None = None
-    """The rows of `device_fraction`, once they are uploaded."""
+    resident: Mapping[str, DeviceRows] | None = None
+    """The rows of `device_fraction` by node set, once they are uploaded."""
     cache: CacheChoice = CacheChoice()  # noqa: RUF009
     edge_ids: bool = False
     cuda_graph: bool = False
@@ -66,30 +67,39 @@ def open_stream(
         _check_alike(job, dataset, workload, {"features": features, "fuse": fuse, "prefetch > 0": prefetch > 0})
     if features and options.resident is None:
         options = dataclasses.replace(options, resident=uploaded_rows(workload, options))
-    gpu, marks_seeds = Gpu(device) if options.sampler == "cuda" else None, data.examples.marks_seeds
-    stores: dict[str, FeatureStore] = {}
-    for name, inputs in data.model_inputs.items() if features else ():
-        parts = inputs.book.parts_of(job.rank, job.size) if workload.fetches else range(len(inputs.book))
-        local = local_store(inputs, parts, options, gpu, first_hop, marks_seeds)
-        stores[name] = local
-        if workload.fetches:
-            # With several stores, a later one's thread would consume an earlier one, and so start its transfers.
-            where = device if isinstance(local, GpuStore) and len(data.model_inputs) == 1 else None
-            stores[name] = with_remote_rows(
-                local, where, inputs, job, first_hop, options.cache.planners(workload)[name]
-            )
-    return stream_of(data, workload, len(workload.fanouts), stores, options, gpu, first_hop)
+    gpu = Gpu(device) if options.sampler == "cuda" else None
+    local = local_stores(workload, options, gpu, first_hop) if features else {}
+    stores: dict[str, FeatureStore] = dict(local)
+    if features and (fetched := fetched_sets(workload)):
+        inputs, own = {name: data.model_inputs[name] for name in fetched}, {name: local[name] for name in fetched}
+        where, planners = None if gpu is None else device, options.cache.planners(workload)
+        stores |= dict.fromkeys(fetched, with_remote_rows(own, where, inputs, job, first_hop, planners))
+    return stream_of(data, workload, workload.num_hops, stores, options, gpu, first_hop)
 
 
-def uploaded_rows(workload: Workload, options: LoadingOptions) -> DeviceRows | None:
+def uploaded_rows(workload: Workload, options: LoadingOptions) -> dict[str, DeviceRows] | None:
     """The hottest of this rank's rows on the device, or None where neither they nor the GPU sampler are wanted."""
     if options.sampler == "cpu" and not options.device_fraction:
         return None
-    hottest = only(hottest_local(workload, float(options.device_fraction)))
-    return DeviceRows.uploaded(only(workload.data.model_inputs), workload.local_nodes, hottest, options.device)
+    return {
+        name: DeviceRows.uploaded(workload.data.model_inputs[name], own_nodes(workload, name), nodes, options.device)
+        for name, nodes in hottest_local(workload, float(options.device_fraction)).items()
+    }
+
+
+def local_stores(
+    workload: Workload, options: LoadingOptions, gpu: Gpu | None, first_hop: FirstHop | None
+) -> dict[str, LocalStore]:
+    """The stores of this rank's own rows, by node set."""
+    marks_seeds = workload.data.examples.marks_seeds
+    return {
+        name: local_store(name, inputs, own_parts(workload, name), options, gpu, first_hop, marks_seeds)
+        for name, inputs in workload.data.model_inputs.items()
+    }
 
 
 def local_store(
+    node_set: str,
     inputs: Features,
     parts: Sequence[int],
     options: LoadingOptions,
@@ -98,7 +108,7 @@ def local_store(
     marks_seeds: bool = False,
 ) -> LocalStore:
     """The store of this rank's own rows, for the GPU sampler if `gpu` is given. Rows without parts are all resident."""
-    own, prefetch, widen = options.resident, options.prefetch, options.device.type == "cpu"
+    own, prefetch, widen = (options.resident or {}).get(node_set), options.prefetch, options.device.type == "cpu"
     if gpu is not None and own is not None and not inputs.parts:
         return GpuStore(gpu, own, first_hop, prefetch)
     resident = own if gpu is None and own is not None and len(own.resident) else None

@@ -9,20 +9,22 @@ from time import perf_counter
 
 import torch
 
-from fast_trainer.cache._ranking import capacity_of
+from fast_trainer.cache._access import drawing_hops
+from fast_trainer.cache._choice import cache_bytes
+from fast_trainer.cache._ownership import fetched_sets, own_nodes
 from fast_trainer.core._devices import free_memory
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._kernels import has_kernels, is_gpu
 from fast_trainer.core._machine import spare_memory
 from fast_trainer.core._progress import note
 from fast_trainer.core._sizes import binary_size
-from fast_trainer.data._sets import only
 from fast_trainer.distributed._job import Job
+from fast_trainer.features._device_rows import DeviceRows
 from fast_trainer.features._store import FeatureStore, LocalStore, Read
 from fast_trainer.loading._building import (
     LoadingOptions,
     check_gpu_sampler,
-    local_store,
+    local_stores,
     needs_cpu_sampler,
     stream_of,
     uploaded_rows,
@@ -76,8 +78,8 @@ def placed(
         options = replace(options, sampler=_better_sampler(options, workload, fuse, features, races=to_pin > 0))
     if set(job.gather(options.sampler)) != {"cuda"} and asked.sampler == "auto":
         options = replace(options, sampler="cpu")
-    if options.sampler == "cpu" and options.resident is not None:
-        options.resident.unpin()
+    for rows in _resident(options) if options.sampler == "cpu" else ():
+        rows.unpin()
     if is_gpu(device) and job.is_leader and "auto" in (asked.sampler, asked.device_fraction):
         note(_described(options))
     return options
@@ -87,27 +89,31 @@ def _fitted(
     options: LoadingOptions, workload: Workload, job: Job, features: bool, hidden: int, budget: int | None
 ) -> tuple[LoadingOptions, int]:
     """Gives the free memory to the step, then to the topology, then to rows. Also returns the bytes left to pin."""
-    graph, inputs, own = workload.data.graph, only(workload.data.model_inputs), workload.local_nodes
-    free, row_bytes, num_own = free_memory(options.device), inputs.row_bytes * features, own.stop - own.start
+    data, free = workload.data, free_memory(options.device)
+    row_bytes = {name: inputs.row_bytes * features for name, inputs in data.model_inputs.items()}
+    counts = {name: (own := own_nodes(workload, name)).stop - own.start for name in row_bytes}
+    own_bytes = sum(counts[name] * row_bytes[name] for name in row_bytes)
     room = free - max(int(free * _LEAST_SHARE_LEFT_FREE), _step_bytes(workload, hidden, budget))
-    if workload.fetches:
-        room -= 2 * capacity_of(options.cache.size, graph.num_nodes, job.size) * row_bytes
+    room -= 2 * cache_bytes(workload, options.cache.size, {name: row_bytes[name] for name in fetched_sets(workload)})
 
     def fraction_in(room: int) -> float:
         if options.device_fraction != "auto":
             return float(options.device_fraction)
-        if num_own * row_bytes <= room:
+        if own_bytes <= room:
             return 1.0
-        return max(0, room - _PLACE_BYTES_PER_ROW * num_own) / max(1, num_own * row_bytes)
+        return max(0, room - _PLACE_BYTES_PER_ROW * sum(counts.values())) / max(1, own_bytes)
 
+    if options.sampler == "cpu":
+        return replace(options, device_fraction=fraction_in(room)), 0
+    graph = data.graph
     # As in `readable_on`, an array that takes half of the free memory stays in pinned memory.
     topology = [array.nbytes for array in (graph.indptr, graph.indices, graph.weights) if array is not None]
     pinned_topology = sum(size for size in topology if size >= free // 2)
     left = room - (sum(topology) - pinned_topology) - _SAMPLER_BYTES_PER_NODE * graph.num_nodes
     fraction = fraction_in(left)
-    to_pin = pinned_topology + math.ceil((1 - fraction) * num_own * row_bytes)
+    to_pin = pinned_topology + math.ceil((1 - fraction) * own_bytes)
     spare = spare_memory() // job.size
-    if options.sampler == "cpu" or (options.sampler == "auto" and (left < 0 or to_pin > spare)):
+    if options.sampler == "auto" and (left < 0 or to_pin > spare):
         return replace(options, sampler="cpu", device_fraction=fraction_in(room)), 0
     if to_pin > spare:
         raise InputError(
@@ -119,13 +125,22 @@ def _fitted(
 
 def _step_bytes(workload: Workload, hidden: int, budget: int | None) -> int:
     """Errs on the high side, by taking every draw to find a new node. A budget bounds the model's part."""
-    data, graph = workload.data, workload.data.graph
-    seeds_per_example = len(workload.seed_nodes) / max(1, len(workload.examples))
-    nodes = min(workload.batch_size, len(workload.examples)) * max(1.0, seeds_per_example) / workload.num_ranks
-    for fanout in workload.fanouts:
-        nodes = min(graph.num_nodes, nodes * (1 + (len(graph.indices) / graph.num_nodes if fanout < 0 else fanout)))
-    column_bytes = 4 * _COPIES_OF_A_ROW * math.ceil(nodes)
-    return column_bytes * data.in_channels + (column_bytes * hidden if budget is None else budget)
+    data, seeds_per_example = workload.data, len(workload.seed_nodes) / max(1, len(workload.examples))
+    seeds = min(workload.batch_size, len(workload.examples)) * max(1.0, seeds_per_example) / workload.num_ranks
+    nodes = dict.fromkeys(data.node_sets, 0.0) | {data.examples.node_set: seeds}
+    # Examples with times share no nodes.
+    copies = 1 if data.examples.times is None else seeds
+    for fanouts in drawing_hops(workload):
+        before = dict(nodes)
+        for key, fanout in fanouts.items():
+            edges = data.edge_sets[key]
+            nodes[key.source] += before[key.target] * (
+                edges.num_edges / max(1, edges.num_nodes) if fanout < 0 else fanout
+            )
+        nodes = {name: min(copies * data.node_sets[name].count, count) for name, count in nodes.items()}
+    column_bytes = {name: 4 * _COPIES_OF_A_ROW * math.ceil(count) for name, count in nodes.items()}
+    input_bytes = sum(column_bytes[name] * width for name, width in data.widths.items())
+    return input_bytes + (sum(column_bytes.values()) * hidden if budget is None else budget)
 
 
 def _better_sampler(options: LoadingOptions, workload: Workload, fuse: str | None, features: bool, races: bool) -> str:
@@ -135,8 +150,8 @@ def _better_sampler(options: LoadingOptions, workload: Workload, fuse: str | Non
     except KernelMismatch as error:
         difference = f"The first batch from the CUDA kernels differs from the CPU's in {error.args[0]}"
         warnings.warn(f"{difference}, so the CPU samples; please report this.", stacklevel=1)
-        if options.resident is not None:
-            options.resident.uses_kernels = False
+        for rows in _resident(options):
+            rows.uses_kernels = False
         return "cpu"
     is_slower = races and on_gpu > _seconds(replace(options, sampler="cpu"), workload, fuse, features, races)
     return "cpu" if is_slower else "cuda"
@@ -151,11 +166,9 @@ def _seconds(options: LoadingOptions, workload: Workload, fuse: str | None, feat
     first_hop = None if fuse is None else FirstHop.of(fuse, data)
     gpu, own = Gpu(options.device) if options.sampler == "cuda" else None, workload.local_nodes
     stores: dict[str, FeatureStore] = {}
-    for name, inputs in data.model_inputs.items() if features else ():
-        parts = inputs.book.parts_of(workload.rank, workload.num_ranks) if workload.fetches else range(len(inputs.book))
-        local = local_store(inputs, parts, options, gpu, first_hop)
+    for name, local in local_stores(workload, options, gpu, first_hop).items() if features else ():
         stores[name] = _OwnRowsOnly(local, own.stop - own.start) if workload.fetches else local
-    with closing(stream_of(data, steps, len(workload.fanouts), stores, options, gpu, first_hop).batches(0)) as batches:
+    with closing(stream_of(data, steps, workload.num_hops, stores, options, gpu, first_hop).batches(0)) as batches:
         times = []
         for number in (num_first, num_timed):
             for _ in islice(batches, number):
@@ -179,15 +192,20 @@ class _OwnRowsOnly(LocalStore):
         return self._local.gather(read._replace(rows=rows, source_rows=sources))
 
 
+def _resident(options: LoadingOptions) -> list[DeviceRows]:
+    return list((options.resident or {}).values())
+
+
 def _described(options: LoadingOptions) -> str:
-    own = options.resident
-    if own is None or len(own.resident) == 0:
+    sets = _resident(options)
+    num_kept, num_own = sum(len(own.resident) for own in sets), sum(own.num_own for own in sets)
+    if num_kept == 0:
         rows = "no feature rows"
     else:
-        share = "all" if own.is_complete else f"{math.floor(100 * len(own.resident) / own.num_own)}% of the"
-        rows = f"{share} feature rows ({binary_size(own.resident.nbytes)})"
+        share = "all" if num_kept == num_own else f"{math.floor(100 * num_kept / num_own)}% of the"
+        rows = f"{share} feature rows ({binary_size(sum(own.resident.nbytes for own in sets))})"
     if not has_kernels(options.device):
         return f"the GPU keeps {rows}; {_NO_KERNELS}"
     if options.sampler == "cpu":
         return f"the CPU samples, and the GPU keeps {rows}"
-    return f"the GPU samples, and keeps {rows}" + ("" if not own or own.is_complete else "; the others are pinned")
+    return f"the GPU samples, and keeps {rows}" + ("" if num_kept == num_own else "; the others are pinned")

@@ -10,7 +10,8 @@ from fast_trainer.core._batch import Batch
 from fast_trainer.core._generators import mapped
 from fast_trainer.core._meter import Meter
 from fast_trainer.data._sets import EdgeType, only
-from fast_trainer.features._store import FeatureStore, Read
+from fast_trainer.features._remote import RemoteStore
+from fast_trainer.features._store import FeatureStore, Read, Reads
 from fast_trainer.loading._device import DevicePrefetcher, Parcel
 from fast_trainer.sampling._block import Block, with_aggregate, with_extras
 from fast_trainer.sampling._device_graph import DeviceExtras, DeviceGraph
@@ -24,7 +25,7 @@ V = TypeVar("V")
 class BatchStream:
     """Runs steps through a sampler and a store for each node set, and brings the batches to the device.
 
-    It is the one place that builds a `Batch`. Steps without hops need no sampler.
+    It is the one place that builds a `Batch`. Steps without hops need no sampler. Node sets may share a store.
     Its `meter` adds up the costs of those handed out.
     """
 
@@ -51,31 +52,33 @@ class BatchStream:
     def batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
         steps = self.steps.steps(epoch, first_step)
         samples = (_seeds_alone(step) for step in steps) if self.sampler is None else self.sampler.samples(steps)
-        for node_set in self.stores:
-            samples = self._with_rows(samples, node_set, len(self) - first_step)
+        for store in dict.fromkeys(self.stores.values()):
+            samples = self._with_rows(samples, store, len(self) - first_step)
         return mapped(self._batch, self.prefetcher.delivered(mapped(self._parcel, samples)))
 
     def _with_rows(
-        self, samples: Generator[Sample, None, None], node_set: str, count: int
+        self, samples: Generator[Sample, None, None], store: FeatureStore, count: int
     ) -> Generator[Sample, None, None]:
         """A store may take many reads before it answers the first, so their samples wait in a queue."""
         waiting: deque[Sample] = deque()
+        node_sets = [name for name, own in self.stores.items() if own is store]
 
-        def read_of(sample: Sample) -> Read:
+        def reads_of(sample: Sample) -> Reads:
             waiting.append(sample)
-            return Read.of(sample, node_set, self._marks_seeds)
+            return {name: Read.of(sample, name, self._marks_seeds) for name in node_sets}
 
-        def with_rows(rows: Rows) -> Sample:
-            waiting[0].rows[node_set] = rows
+        def with_rows(rows: dict[str, Rows]) -> Sample:
+            waiting[0].rows.update(rows)
             return waiting.popleft()
 
-        return mapped(with_rows, self.stores[node_set].rows(mapped(read_of, samples), count))
+        return mapped(with_rows, store.rows(mapped(reads_of, samples), count))
 
     def _parcel(self, sample: Sample) -> Parcel:
         step, layers = sample.step, []
         self.meter.add(sample.meter)
-        if not sample.meter.traffic:
-            self.meter.traffic["local_rows"] += sum(len(sample.reads(node_set)) for node_set in sample.nodes)
+        # A remote store counts the rows of its own sets.
+        local_sets = (name for name in sample.nodes if not isinstance(self.stores.get(name), RemoteStore))
+        self.meter.traffic["local_rows"] += sum(len(sample.reads(name)) for name in local_sets)
         for number, hops in enumerate(sample.hops):
             blocks = {}
             for key, hop in hops.items():

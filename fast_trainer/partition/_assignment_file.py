@@ -1,14 +1,16 @@
-"""Each node's part from a user's file: a value for each node in order, or a table of ids and parts."""
+"""Each node's part from a user's file: a value for each node in order, or a table of types, ids and parts."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._arrays import as_numpy
 from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import NodeSet, only
 from fast_trainer.data._texts import ABSENT, TextNumbers, to_arrow
 from fast_trainer.importers._column_values import first_values
 from fast_trainer.importers._id_columns import columns_named_like_ids, named_id_column
@@ -17,6 +19,7 @@ from fast_trainer.importers.tables._open import map_if_array, open_table
 from fast_trainer.importers.tables._table import Chunk, Expectation, Table, plain_name
 
 _PART_NAMES = ("part", "parts", "partition", "partid", "partitionid")
+_TYPE_NAMES = ("type", "nodetype", "ntype")
 
 
 def checked_parts(given: object, num_nodes: int, num_parts: int, origin: str) -> np.ndarray:
@@ -31,11 +34,37 @@ def checked_parts(given: object, num_nodes: int, num_parts: int, origin: str) ->
     return parts.astype(np.int32)
 
 
-def read_assignment(path: Path, data: GraphData, num_parts: int, scratch: Path, encoding: str | None) -> np.ndarray:
-    num_nodes, array = data.graph.num_nodes, map_if_array(path, scratch)
+def read_assignment(
+    path: Path, data: GraphData, num_parts: int, scratch: Path, encoding: str | None
+) -> dict[str, np.ndarray]:
+    """Returns the parts of each type's nodes."""
+    array, has_types = map_if_array(path, scratch), len(data.node_sets) > 1
     if array is not None:
-        return checked_parts(array, num_nodes, num_parts, str(path))
+        if has_types:
+            raise _needs_types(path, data)
+        return {data.examples.node_set: checked_parts(array, data.nodes.count, num_parts, str(path))}
     table = open_table(path, scratch, Expectation(names_a_header=_is_header, encoding=encoding, holds="parts"))
+    if not has_types:
+        return {data.examples.node_set: _of_one_type(table, data, num_parts)}
+    id_column, type_column, part_column = named_id_column(table), table.find(*_TYPE_NAMES), table.find(*_PART_NAMES)
+    if id_column is None or type_column is None or part_column is None:
+        raise _needs_types(path, data)
+    return _by_id(table, [id_column, type_column, part_column], data, num_parts)
+
+
+def _needs_types(path: Path, data: GraphData) -> InputError:
+    return InputError(
+        f"The dataset has several node types ({_type_list(data)}), each with ids of its own, "
+        f"so {path} must be a table with a header that names the columns type, id and part."
+    )
+
+
+def _type_list(data: GraphData) -> str:
+    return ", ".join(map(shown, data.node_sets))
+
+
+def _of_one_type(table: Table, data: GraphData, num_parts: int) -> np.ndarray:
+    path, num_nodes = table.path, data.nodes.count
     columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
     named = table.find(*_PART_NAMES)
     if named is None and len(columns) not in (1, 2):
@@ -52,7 +81,7 @@ def read_assignment(path: Path, data: GraphData, num_parts: int, scratch: Path, 
     if id_column is None:
         id_column = _unnamed_id_column(table, part_column, data)
     if id_column is not None:
-        return _by_id(table, id_column, part_column, data, num_parts)
+        return only(_by_id(table, [id_column, part_column], data, num_parts))
     parts = [_parts_in(table, chunk, num_parts) for chunk in table.chunks([part_column])]
     if (count := sum(map(len, parts))) != num_nodes:
         raise InputError(f"{path} has {count:,} rows, but there are {num_nodes:,} nodes; or add a column of ids.")
@@ -71,7 +100,7 @@ def _unnamed_id_column(table: Table, part_column: int, data: GraphData) -> int |
     others = [column for column in others if not table.is_row_counter(column)] or others
     if len(others) < 2:
         return others[0] if others else None
-    ids, values = _node_ids(data), first_values(table, others)
+    ids, values = _node_ids(data.nodes), first_values(table, others)
     fitting = [
         column
         for column, cells in values.items()
@@ -86,37 +115,68 @@ def _is_header(row: Sequence[str]) -> bool:
     return any(plain_name(cell) in _PART_NAMES for cell in row) or not any(map(str.isdigit, row[-1]))
 
 
-def _by_id(table: Table, id_column: int, part_column: int, data: GraphData, num_parts: int) -> np.ndarray:
-    ids, parts = _node_ids(data), np.full(data.graph.num_nodes, -1, np.int32)
-    for chunk in table.chunks([id_column, part_column]):
-        texts, given = as_texts(chunk.columns[0]), _parts_in(table, chunk, num_parts)
-        nodes = ids.find(texts)
+def _by_id(table: Table, columns: list[int], data: GraphData, num_parts: int) -> dict[str, np.ndarray]:
+    """The columns hold the ids, the types if there are several, and the parts."""
+    has_types = len(data.node_sets) > 1
+    sets = [_PartsById(nodes, f"{shown(name)} node" if has_types else "node") for name, nodes in data.node_sets.items()]
+    for chunk in table.chunks(columns):
+        types = _types_in(table, chunk, data) if has_types else np.zeros(len(chunk.lines), np.int64)
+        for number in np.unique(types):
+            sets[number].add(table, chunk.filter(types == number), num_parts)
+    return {name: of_type.finish(table) for name, of_type in zip(data.node_sets, sets, strict=True)}
+
+
+def _types_in(table: Table, chunk: Chunk, data: GraphData) -> np.ndarray:
+    """Returns each row's type as a position among the dataset's."""
+    texts = as_texts(chunk.columns[1])
+    types = pc.index_in(texts, pa.array(list(data.node_sets), texts.type)).fill_null(ABSENT).to_numpy()
+    if (types == ABSENT).any():
+        row = int(np.argmax(types == ABSENT))
+        raise InputError(
+            f"{table.place(chunk.lines[row])}: the dataset has no node type {shown(texts[row].as_py())}; "
+            f"it has {_type_list(data)}."
+        )
+    return types
+
+
+class _PartsById:
+    """Collects the parts of one type's nodes. Messages call such a node a `noun`."""
+
+    def __init__(self, nodes: NodeSet, noun: str) -> None:
+        self._ids, self._parts, self._noun = _node_ids(nodes), np.full(nodes.count, -1, np.int32), noun
+
+    def add(self, table: Table, chunk: Chunk, num_parts: int) -> None:
+        texts, given, parts = as_texts(chunk.columns[0]), _parts_in(table, chunk, num_parts), self._parts
+        nodes = self._ids.find(texts)
         if (nodes == ABSENT).any():
-            nodes = np.where(nodes == ABSENT, ids.find(without_zero_fractions(texts)), nodes)
+            nodes = np.where(nodes == ABSENT, self._ids.find(without_zero_fractions(texts)), nodes)
         if (nodes == ABSENT).any():
             row = int(np.argmax(nodes == ABSENT))
-            unknown = texts[row].as_py()
+            place, unknown = table.place(chunk.lines[row]), texts[row].as_py()
             cure = "" if unknown.isascii() else "; if that is garbled, name the file's encoding with --encoding"
-            raise InputError(f"{table.place(chunk.lines[row])}: the dataset has no node {shown(unknown)}{cure}.")
+            raise InputError(f"{place}: the dataset has no {self._noun} {shown(unknown)}{cure}.")
         is_new = parts[nodes] < 0
         parts[nodes[is_new][::-1]] = given[is_new][::-1]
         if (parts[nodes] != given).any():
             row = int(np.argmax(parts[nodes] != given))
             raise InputError(
-                f"{table.place(chunk.lines[row])}: the node {shown(texts[row].as_py())} is already in part "
+                f"{table.place(chunk.lines[row])}: the {self._noun} {shown(texts[row].as_py())} is already in part "
                 f"{parts[nodes[row]]}; keep one of its rows."
             )
-    if len(missing := np.flatnonzero(parts < 0)):
-        raise InputError(f"{table.path} lacks {len(missing):,} node(s), the first being {shown(ids.text(missing[0]))}.")
-    return parts
+
+    def finish(self, table: Table) -> np.ndarray:
+        if len(missing := np.flatnonzero(self._parts < 0)):
+            first = shown(self._ids.text(missing[0]))
+            raise InputError(f"{table.path} lacks {len(missing):,} {self._noun}(s), the first being {first}.")
+        return self._parts
 
 
-def _node_ids(data: GraphData) -> TextNumbers:
-    ids, numbers = TextNumbers(), data.nodes.original_index
-    if data.nodes.ids is not None:
-        ids.add(to_arrow(data.nodes.ids))
+def _node_ids(nodes: NodeSet) -> TextNumbers:
+    ids, numbers = TextNumbers(), nodes.original_index
+    if nodes.ids is not None:
+        ids.add(to_arrow(nodes.ids))
     else:
-        ids.add(as_texts(pa.array(np.arange(data.graph.num_nodes) if numbers is None else numbers)))
+        ids.add(as_texts(pa.array(np.arange(nodes.count) if numbers is None else numbers)))
     return ids
 
 

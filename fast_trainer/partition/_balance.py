@@ -1,11 +1,11 @@
-"""Balances nodes, training nodes and edges together, which METIS on PyPI cannot, and then lowers the cut."""
+"""Balances each type's nodes, the training nodes and the edges together, which METIS on PyPI cannot."""
 
 import numpy as np
 
 from fast_trainer.partition._level import Level, add_links, compiled, loads_by_label, move, propagate
 
 # The most that a part may hold of each load, relative to the mean. This leaves a margin to the promised 5% and 10%.
-_ALLOWED = np.array([1.04, 1.04, 1.04, 1.08])
+_ALLOWED, _ALLOWED_OF_EDGES = 1.04, 1.08
 _MOST_ROUNDS = 60
 _SWEEPS = 6
 # A round stops when this share of the excess is left. The costs are then worked out again, so that whole regions move.
@@ -14,9 +14,10 @@ _NEGLIGIBLE = 1e-15
 
 
 def limits_of(loads: np.ndarray, num_parts: int) -> np.ndarray:
-    """Returns the most of each load that one part may hold."""
+    """Returns the most of each load that one part may hold. The last load is the edges."""
     means = loads.sum(axis=0, dtype=np.float64) / num_parts
-    return np.maximum(np.maximum(np.floor(means * _ALLOWED), np.ceil(means)), 1)
+    allowed = np.append(np.full(len(means) - 1, _ALLOWED), _ALLOWED_OF_EDGES)
+    return np.maximum(np.maximum(np.floor(means * allowed), np.ceil(means)), 1)
 
 
 class Assignment:

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -7,35 +8,45 @@ from fast_trainer.data._arrays import read_only
 from fast_trainer.data._edge_sorter import EdgeSorter
 from fast_trainer.data._graph import Graph
 from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._joint import JointNodes
 from fast_trainer.data._sets import only
 
 
 class PartitionContext:
-    """A partition context holds what a partition strategy is told. See docs/partitioning.md."""
+    """A partition context holds what a partition strategy is told. See docs/partitioning.md.
+
+    It shows a typed graph as one graph, in the joint numbering of its types.
+    """
 
     def __init__(self, _data: GraphData, _scratch: Path, /, num_parts: int, seed: int) -> None:
-        self._data, self._scratch = _data, _scratch
+        self._data, self._scratch, self._joint = _data, _scratch, JointNodes(_data)
+        self._graph = self._joint.graph(_scratch / "joint-indices.npy")
         self.num_parts, self.seed = num_parts, seed
-        self.num_nodes: int = _data.graph.num_nodes
-        self.indptr: np.ndarray = read_only(_data.graph.indptr)
-        self.indices: np.ndarray = read_only(_data.graph.indices)
-        self.seeds: np.ndarray = read_only(_data.examples.seed_nodes(_data.examples.labelled("train")))
+        self.num_nodes: int = self._graph.num_nodes
+        self.indptr: np.ndarray = read_only(self._graph.indptr)
+        self.indices: np.ndarray = read_only(self._graph.indices)
+        seeds = _data.examples.seed_nodes(_data.examples.labelled("train"))
+        self.seeds: np.ndarray = read_only(self._joint.numbers(_data.examples.node_set, seeds))
+        self.type_names: Sequence[str] = self._joint.names
+        self.node_type: np.ndarray = read_only(self._joint.types)
 
     @cached_property
     def _loads(self) -> np.ndarray:
-        """The loads to balance, with shape [nodes, 4].
+        """The loads to balance, with shape [nodes, types + 3].
 
-        The columns count what each node adds to its part: nodes, training examples, labelled ones of those, and edges.
+        The columns count what each node adds to its part: nodes of each type, training examples, labelled ones of
+        those, and edges.
         """
-        data, loads = self._data, np.ones((self.num_nodes, 4), np.float32)
-        loads[:, 1] = self._shares(data.examples.splits.get("train", np.zeros(0, np.int64)))
-        loads[:, 2] = self._shares(data.examples.labelled("train"))
-        loads[:, 3] = data.graph.in_degrees()
+        examples, loads = self._data.examples, np.empty((self.num_nodes, len(self.type_names) + 3), np.float32)
+        loads[:, :-3] = self.node_type[:, None] == np.arange(len(self.type_names))
+        loads[:, -3] = self._shares(examples.splits.get("train", np.zeros(0, np.int64)))
+        loads[:, -2] = self._shares(examples.labelled("train"))
+        loads[:, -1] = self._graph.in_degrees()
         return loads
 
     @cached_property
     def _undirected(self) -> Graph:
-        graph = self._data.graph
+        graph = self._graph
         if _is_symmetric(graph):
             return graph
         sorter = EdgeSorter(self._scratch, undirected=True)
@@ -47,7 +58,8 @@ class PartitionContext:
         """Each example counts as one, spread over its seeds."""
         seeds = self._data.examples.seeds(examples)
         sizes = np.diff(seeds.seed_ptr)
-        return np.bincount(only(seeds.nodes), 1 / np.repeat(sizes, sizes), self.num_nodes)
+        nodes = self._joint.numbers(self._data.examples.node_set, only(seeds.nodes))
+        return np.bincount(nodes, 1 / np.repeat(sizes, sizes), self.num_nodes)
 
 
 def _is_symmetric(graph: Graph) -> bool:

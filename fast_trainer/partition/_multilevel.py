@@ -17,11 +17,12 @@ from fast_trainer.partition._level import Level
 _CLUSTERS_PER_PART = 40
 _FEWEST_NODES_PER_PART = 100
 _MOST_TRIES, _EDGES_OF_ALL_TRIES = 12, 20_000_000
-_BYTES_PER_EDGE, _BYTES_PER_NODE = 12, 150
+_BYTES_PER_EDGE, _BYTES_PER_NODE, _BYTES_PER_NODE_AND_TYPE = 12, 150, 16
 
 
 def multilevel(context: PartitionContext) -> np.ndarray:
-    needed = _BYTES_PER_EDGE * len(context.indices) + _BYTES_PER_NODE * context.num_nodes
+    per_node = _BYTES_PER_NODE + _BYTES_PER_NODE_AND_TYPE * (len(context.type_names) - 1)
+    needed = _BYTES_PER_EDGE * len(context.indices) + per_node * context.num_nodes
     if needed > usable_memory():
         raise InputError(
             f"The multilevel strategy may need {needed / 2**30:.1f} GiB for this graph, but there are "
@@ -72,7 +73,9 @@ def _metis(level: Level, num_parts: int, random: np.random.Generator) -> np.ndar
     """Cuts a level with METIS. It balances only one quantity, so it gets a random mix of the loads."""
     if len(level.indices) == 0 or level.num_nodes < 4 * num_parts:
         return random.permutation(level.num_nodes) % num_parts
-    mix = level.loads / np.maximum(level.loads.mean(axis=0), 1e-9) @ random.dirichlet([2, 1, 1, 2])
+    # The few nodes of a rare type would weigh too much, so the types count together here.
+    loads = np.column_stack([level.loads[:, :-3].sum(axis=1), level.loads[:, -3:]])
+    mix = loads / np.maximum(loads.mean(axis=0), 1e-9) @ random.dirichlet([2, 1, 1, 2])
     # One very heavy node would leave METIS with empty parts, and it then prints complaints.
     node_weights = np.minimum(mix, level.num_nodes / (4 * num_parts)) * 100 + 1
     result = pymetis.part_graph(

@@ -1,6 +1,7 @@
 """Writes a dataset's arrays in a new order of the nodes, in memory that grows with the nodes alone."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,21 +21,40 @@ from fast_trainer.data._features import STORAGE, Features
 from fast_trainer.data._graph import Graph, index_dtype
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._ragged import Ragged
+from fast_trainer.data._sets import NodeSet
 
 _VALUES_PER_CHUNK = 1 << 22
 
 
-def renumbered(data: GraphData, order: np.ndarray, book: RangePartitionBook, scratch: Path) -> GraphData:
-    """Returns the dataset in a new node order, in which new node i is old node order[i]."""
-    new_of = np.empty_like(order)
-    new_of[order] = np.arange(len(order))
-    nodes = data.nodes
-    edge_sets = {key: _graph(edges, order, new_of, scratch) for key, edges in data.edge_sets.items()}
-    return GraphData(data.node_sets, edge_sets, data.examples.renumbered(order, new_of)).with_nodes(
+def renumbered(
+    data: GraphData, orders: dict[str, np.ndarray], books: dict[str, RangePartitionBook], scratch: Path
+) -> GraphData:
+    """Returns the dataset in a new node order, in which new node i of a type is its old node orders[type][i]."""
+    new_of = {name: np.empty_like(order) for name, order in orders.items()}
+    for name, order in orders.items():
+        new_of[name][order] = np.arange(len(order))
+    edge_sets = {
+        key: _graph(edges, orders[key.target], new_of[key.source], scratch / f"edges-{number}")
+        for number, (key, edges) in enumerate(data.edge_sets.items())
+    }
+    node_sets = {
+        name: _nodes(nodes, orders[name], new_of[name], books[name], scratch / f"nodes-{number}")
+        for number, (name, nodes) in enumerate(data.node_sets.items())
+    }
+    examples = data.examples.renumbered(orders[data.examples.node_set], new_of[data.examples.node_set])
+    return replace(data, node_sets=node_sets, edge_sets=edge_sets, examples=examples)
+
+
+def _nodes(nodes: NodeSet, order: np.ndarray, new_of: np.ndarray, book: RangePartitionBook, scratch: Path) -> NodeSet:
+    scratch.mkdir()
+    return replace(
+        nodes,
         features=nodes.features and _features(nodes.features, new_of, book, scratch),
         ids=None if nodes.ids is None else _lists(nodes.ids, order, scratch / "new-ids.npy"),
         parts=book,
         original_index=order if nodes.original_index is None else nodes.original_index[order],
+        times=None if nodes.times is None else nodes.times[order],
+        draw_keys=None if nodes.draw_keys is None else nodes.draw_keys[order],
     )
 
 
@@ -53,7 +73,11 @@ def _lists(lists: Ragged, order: np.ndarray, path: Path, translation: np.ndarray
 
 
 def _graph(graph: Graph, order: np.ndarray, new_of: np.ndarray, scratch: Path) -> Graph:
-    translation = new_of.astype(index_dtype(graph.num_nodes))
+    """`order` is the targets' and `new_of` the sources'. Each node's edges keep their order, which may be by time.
+
+    The edge features stay where they are, since the edges' positions in the user's input lead to them.
+    """
+    translation = new_of.astype(index_dtype(graph.num_sources))
     edges = _lists(Ragged(graph.indptr, graph.indices), order, scratch / "new-indices.npy", translation)
 
     def moved(values: np.ndarray | None, name: str) -> np.ndarray | None:
@@ -64,8 +88,15 @@ def _graph(graph: Graph, order: np.ndarray, new_of: np.ndarray, scratch: Path) -
         starts, total = range(0, graph.num_edges, _VALUES_PER_CHUNK), graph.num_edges
         chunks = (np.arange(start, min(total, start + _VALUES_PER_CHUNK)) for start in starts)
         positions = write_npy(scratch / "old-order.npy", chunks, index_dtype(total))
-    return Graph(
-        edges.offsets, edges.values, moved(graph.weights, "new-weights.npy"), moved(positions, "new-order.npy")
+    visible_from = moved(graph.visible_from, "new-visible-from.npy")
+    return replace(
+        graph,
+        indptr=edges.offsets,
+        indices=edges.values,
+        weights=moved(graph.weights, "new-weights.npy"),
+        order=moved(positions, "new-order.npy"),
+        times=visible_from if graph.times is graph.visible_from else moved(graph.times, "new-times.npy"),
+        visible_from=visible_from,
     )
 
 
@@ -76,7 +107,7 @@ def _features(features: Features, new_of: np.ndarray, book: RangePartitionBook, 
     """
     block_rows, storage = rows_per_chunk(features.row_bytes), STORAGE[features.dtype]
     starts = [nodes[::block_rows] for nodes in book.ranges]
-    blocks = RangePartitionBook((*(start for of_part in starts for start in of_part), book.total))
+    blocks = RangePartitionBook((0, *[start for of_part in starts for start in of_part][1:], book.total))
     record = np.dtype([("node", np.int64), ("row", storage, (features.width,))])
 
     def sorted_blocks(of_part: range) -> Iterator[np.ndarray]:

@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from fast_trainer.cache._choice import planners_of
 from fast_trainer.cache._names import LOOKAHEAD, ORACLE, STRATEGIES
+from fast_trainer.cache._ownership import divided_sets, fetched_sets
 from fast_trainer.cache._planner import FetchPlanner
-from fast_trainer.cache._ranking import capacity_of, ranking_of, remote_ranking
+from fast_trainer.cache._ranking import ranking_of, remote_ranking
 from fast_trainer.cache._strategies import where_positive
 from fast_trainer.core._errors import InputError
 from fast_trainer.core._machine import usable_cores
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._dataset import Dataset, check_dataset, data_of
 from fast_trainer.data._graph import index_dtype
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._joint import JointNodes
 from fast_trainer.data._sets import only
 from fast_trainer.models._registry import build_model
 from fast_trainer.sampling._config import with_defaults
@@ -27,7 +31,7 @@ from fast_trainer.simulation._tally import Costs, Tally
 
 _MOST_DEFAULT_THREADS = 8
 _Tallies = dict[tuple[str, float], Tally]
-_Counter = tuple[FetchPlanner[None], Tally]
+_Counter = tuple[dict[str, FetchPlanner[None]], Tally]
 
 
 def simulate(dataset: Dataset, config: SimulateConfig) -> list[dict[str, Any]]:
@@ -36,35 +40,46 @@ def simulate(dataset: Dataset, config: SimulateConfig) -> list[dict[str, Any]]:
         STRATEGIES.get(name)
     check_dataset(dataset)
     data, workload = data_of(dataset), _workload(dataset, config)
-    own_rows = workload.owners.sizes if workload.fetches else [dataset.num_nodes]
-    tallies = {key: Tally(own_rows) for key in product(config.cache, config.cache_size)}
+    costs = _costs(data, config)
+    tallies = {key: Tally(costs, _own_bytes(workload, costs)) for key in product(config.cache, config.cache_size)}
     threads = config.threads or min(usable_cores(), _MOST_DEFAULT_THREADS)
     first_hop = _first_hop(dataset, config, workload)
-    sampler = HostSampler(data, len(workload.fanouts), threads, threads + 1, first_hop)
-    inputs = only(data.model_inputs)
-    row_bytes = config.row_bytes or inputs.row_bytes
-    sum_bytes = row_bytes * 4 * inputs.width // inputs.row_bytes
-    costs = Costs(row_bytes, sum_bytes, index_dtype(dataset.num_nodes).itemsize, config.bandwidth * 1e9 / 8)
+    sampler = HostSampler(data, workload.num_hops, threads, threads + 1, first_hop)
     total = workload.num_ranks * config.epochs * len(workload)
     with progress_bar("simulating", total, "batch", disable=not config.progress) as bar:
         for rank in range(workload.num_ranks):
             own = dataclasses.replace(workload, rank=rank)
-            if workload.fetches:
-                _RankSimulation(own, config, sampler, costs.sum_cost, tallies).run(first_hop is not None, bar.update)
-            else:
-                _count_local(own, config, sampler, tallies, bar.update)
-    return [{"cache": name, "cache_size": size, **tally.report(costs)} for (name, size), tally in tallies.items()]
+            _RankSimulation(own, config, sampler, costs, tallies).run(first_hop is not None, bar.update)
+    return [{"cache": name, "cache_size": size, **tally.report()} for (name, size), tally in tallies.items()]
+
+
+def _costs(data: GraphData, config: SimulateConfig) -> Costs:
+    tables = {name: data.model_inputs[name] for name in divided_sets(data)}
+    row_bytes = {name: config.row_bytes or table.row_bytes for name, table in tables.items()}
+    sum_bytes = only(row_bytes) * 4 * only(tables).width // only(tables).row_bytes if data.is_plain else 0
+    id_bytes = index_dtype(max((table.book.total for table in tables.values()), default=0)).itemsize
+    return Costs(row_bytes, sum_bytes, id_bytes, config.bandwidth * 1e9 / 8)
+
+
+def _own_bytes(workload: Workload, costs: Costs) -> np.ndarray:
+    """The size of each rank's own rows. Where every rank has all of them, one rank stands for all."""
+    own = np.zeros(workload.num_ranks if workload.fetches else 1, np.int64)
+    for name, row_bytes in costs.row_bytes.items():
+        own += row_bytes * np.array(workload.data.node_sets[name].book.merged(len(own)).sizes)
+    return own
 
 
 def _first_hop(dataset: Dataset, config: SimulateConfig, workload: Workload) -> FirstHop | None:
-    if config.fuse == "off":
+    if config.fuse == "on" and not workload.data.is_plain:
+        raise InputError("--fuse is on, but a graph with types, times or edge features cannot be fused; choose auto.")
+    if config.fuse == "off" or not workload.data.is_plain:
         return None
     model = build_model(
         config.model,
         dataset.in_channels,
         config.hidden,
         dataset.num_classes or 2,
-        len(workload.fanouts),
+        workload.num_hops,
         dropout=config.dropout,
     )
     kind = chosen_fusion(config.fuse, model, workload.data)
@@ -81,96 +96,92 @@ def _workload(dataset: Dataset, config: SimulateConfig) -> Workload:
     return Workload(data=data, examples=examples, sampling=sampling, seed=config.seed, num_ranks=num_ranks)
 
 
-def _capacity(size: float, workload: Workload) -> int:
-    return capacity_of(size, workload.data.nodes.count, workload.num_ranks)
-
-
-def _count_local(
-    workload: Workload, config: SimulateConfig, sampler: HostSampler, tallies: _Tallies, on_batch: Callable[[], Any]
-) -> None:
-    """For a rank that has every row."""
-    for epoch in range(config.epochs):
-        for sample in sampler.samples(workload.steps(epoch)):
-            for tally in tallies.values():
-                tally.local_rows += len(sample.reads(workload.data.examples.node_set))
-            on_batch()
-
-
 class _RankSimulation:
     """Plans one rank's batches under every cache and size, and adds the plans to the tallies."""
 
     def __init__(
-        self, workload: Workload, config: SimulateConfig, sampler: HostSampler, sum_cost: float, tallies: _Tallies
+        self, workload: Workload, config: SimulateConfig, sampler: HostSampler, costs: Costs, tallies: _Tallies
     ) -> None:
-        self._workload, self._config, self._sampler, self._sum_cost = workload, config, sampler, sum_cost
-        self._tallies = tallies
+        self._workload, self._config, self._sampler, self._costs = workload, config, sampler, costs
+        self._tallies, self._fetched = tallies, fetched_sets(workload)
 
     def run(self, is_fused: bool, on_batch: Callable[[], Any]) -> None:
         workload, rankings, counters = self._workload, dict[str, np.ndarray](), []
-        for (name, size), tally in self._tallies.items():
+        caches = self._tallies.items() if self._fetched else ()
+        for (name, size), tally in caches:
             if name != ORACLE:
                 scored_by = "vip" if name == LOOKAHEAD else name
                 if scored_by not in rankings:
                     rankings[scored_by] = ranking_of(scored_by, workload)
                 counters.append(self._counter(rankings[scored_by], size, name == LOOKAHEAD, tally))
-        sizes = {size: tally for (name, size), tally in self._tallies.items() if name == ORACLE}
+        sizes = {size: tally for (name, size), tally in caches if name == ORACLE}
         oracle = _Oracle(workload) if sizes else None
-        self._sample(counters, oracle, on_batch)
-        if oracle is not None and is_fused:
-            # Which sums are sent depends on what is cached, so the counts do not give the traffic.
+        always_local = self._sample(counters, oracle, on_batch)
+        for tally in self._tallies.values():
+            tally.local_rows += always_local
+        if oracle is not None:
             counters = [self._counter(oracle.ranking(), size, False, tally) for size, tally in sizes.items()]
-            self._sample(counters, None, lambda: None)
-        elif oracle is not None:
-            for size, tally in sizes.items():
-                oracle.settle(size, tally)
+            if is_fused:
+                # Which sums are sent depends on what is cached, so the counts do not give the traffic.
+                self._sample(counters, None, lambda: None)
+            else:
+                for counter in counters:
+                    oracle.settle(*counter)
 
     def _counter(self, ranking: np.ndarray, size: float, looks_ahead: bool, tally: Tally) -> _Counter:
         workload, window = self._workload, self._config.cache_window * looks_ahead
-        planner = FetchPlanner[None](workload.owners, workload.rank, ranking, _capacity(size, workload), window)
-        tally.filled[workload.rank] = len(planner.first_held)
-        return planner, tally
+        planners = planners_of(workload, ranking, size, self._costs.row_bytes, window)
+        for name, planner in planners.items():
+            tally.fill(workload.rank, name, len(planner.first_held))
+        return planners, tally
 
-    def _sample(self, counters: list[_Counter], oracle: "_Oracle | None", on_batch: Callable[[], Any]) -> None:
-        rank, node_set = self._workload.rank, self._workload.data.examples.node_set
+    def _sample(self, counters: list[_Counter], oracle: "_Oracle | None", on_batch: Callable[[], Any]) -> int:
+        """Returns the number of reads of those node types that are never fetched."""
+        rank, always_local = self._workload.rank, 0
         for epoch in range(self._config.epochs):
             for sample in self._sampler.samples(self._workload.steps(epoch)):
-                nodes, fused = sample.reads(node_set).numpy(), sample.fused_hop(node_set)
-                indptr = None if fused is None else fused.indptr.numpy()
-                for planner, tally in counters:
-                    for _, plan in planner.add(None, nodes, indptr, self._sum_cost):
-                        tally.add(rank, plan)
-                if oracle is not None:
-                    oracle.add(nodes)
+                always_local += sum(len(sample.reads(name)) for name in sample.nodes if name not in self._fetched)
+                for name in self._fetched:
+                    nodes, fused = sample.reads(name).numpy(), sample.fused_hop(name)
+                    indptr = None if fused is None else fused.indptr.numpy()
+                    for planners, tally in counters:
+                        for _, plan in planners[name].add(None, nodes, indptr, self._costs.sum_cost(name)):
+                            tally.add(rank, name, plan)
+                    if oracle is not None:
+                        oracle.add(name, nodes)
                 on_batch()
-            for planner, tally in counters:
-                for _, plan in planner.finish():
-                    tally.add(rank, plan)
+            for (planners, tally), name in product(counters, self._fetched):
+                for _, plan in planners[name].finish():
+                    tally.add(rank, name, plan)
+        return always_local
 
 
 class _Oracle:
     """The best fixed cache holds the rows that a rank without a cache requests most often."""
 
     def __init__(self, workload: Workload) -> None:
-        self._workload, self._local_rows = workload, 0
-        self._uncached = FetchPlanner[None](workload.owners, workload.rank)
-        self._requests, self._uses = np.zeros((2, workload.data.graph.num_nodes), np.int64)
+        self._data, self._rank, self._owners, self._local_rows = workload.data, workload.rank, fetched_sets(workload), 0
+        self._uncached = {name: FetchPlanner[None](owners, self._rank) for name, owners in self._owners.items()}
+        self._requests, self._uses = (
+            {name: np.zeros(nodes.count, np.int64) for name, nodes in self._data.node_sets.items()} for _ in range(2)
+        )
 
-    def add(self, nodes: np.ndarray) -> None:
-        ((_, plan),) = self._uncached.add(None, nodes)
-        requests, rows = plan.requests(), plan.rows()
-        num_own = self._workload.owners.sizes[self._workload.rank]
+    def add(self, node_set: str, nodes: np.ndarray) -> None:
+        ((_, plan),) = self._uncached[node_set].add(None, nodes)
+        requests, rows, num_own = plan.requests(), plan.rows(), self._owners[node_set].sizes[self._rank]
         self._local_rows += plan.num_local
-        self._requests[requests] += 1
-        self._uses[requests] += np.bincount(rows[rows >= num_own] - num_own, minlength=len(requests))
+        self._requests[node_set][requests] += 1
+        self._uses[node_set][requests] += np.bincount(rows[rows >= num_own] - num_own, minlength=len(requests))
 
     def ranking(self) -> np.ndarray:
-        return remote_ranking(where_positive(self._requests), self._workload.local_nodes)
+        """A rank never requests its own rows, so none of them is ranked."""
+        return remote_ranking(where_positive(JointNodes(self._data).joined(self._requests)), slice(0))
 
-    def settle(self, size: float, tally: Tally) -> None:
-        workload, requests = self._workload, self._requests.copy()
-        held = self.ranking()[: _capacity(size, workload)]
-        requests[held] = 0
+    def settle(self, planners: dict[str, FetchPlanner[None]], tally: Tally) -> None:
+        """Works out the traffic of fixed caches from the counts, without sampling again."""
         tally.local_rows += self._local_rows
-        tally.cached_rows += int(self._uses[held].sum())
-        tally.filled[workload.rank], tally.fetched[0, workload.rank] = len(held), requests.sum()
-        tally.served[0] += [requests[workload.owners[owner]].sum() for owner in range(workload.num_ranks)]
+        for name, owners in self._owners.items():
+            requests, held = self._requests[name].copy(), planners[name].first_held
+            requests[held] = 0
+            tally.cached_rows += int(self._uses[name][held].sum())
+            tally.fetch(self._rank, name, np.array([requests[owners[owner]].sum() for owner in range(len(owners))]))

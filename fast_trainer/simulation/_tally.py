@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,49 +11,64 @@ from fast_trainer import _native
 class Costs:
     """The bytes of each thing that crosses the link, and the link's speed."""
 
-    row_bytes: int
+    row_bytes: Mapping[str, int]
+    """For each node type whose rows are divided among the parts."""
     sum_bytes: int
     id_bytes: int
     bytes_per_second: float
 
-    @property
-    def sum_cost(self) -> float:
-        return (self.sum_bytes + self.id_bytes) / (self.row_bytes + self.id_bytes)
+    def sum_cost(self, node_set: str) -> float:
+        return (self.sum_bytes + self.id_bytes) / (self.row_bytes[node_set] + self.id_bytes)
 
 
 class Tally:
     """The traffic of one cache at one size, over all ranks and epochs."""
 
-    def __init__(self, own_rows: list[int]) -> None:
-        self.own_rows = np.array(own_rows)
-        self.filled = np.zeros(len(own_rows), np.int64)
-        self.fetched, self.served = np.zeros((2, 2, len(own_rows)), np.int64)
-        """Rows, then partial sums, for each rank."""
+    def __init__(self, costs: Costs, own_bytes: np.ndarray) -> None:
+        """`own_bytes` is the size of each rank's own rows."""
+        self._costs, self._memory = costs, own_bytes.copy()
+        self._received, self._sent = np.zeros((2, len(own_bytes)), np.int64)
+        self._remote_rows = self._partial_sums = self._fill_rows = self._fill_bytes = 0
         self.local_rows = self.cached_rows = 0
 
-    def add(self, rank: int, plan: _native.FetchPlan) -> None:
-        counts = np.stack([plan.counts(), plan.sum_counts()])
+    def fill(self, rank: int, node_set: str, count: int) -> None:
+        """Notes the rows that a rank's cache starts with."""
+        row_bytes = self._costs.row_bytes[node_set]
+        self._memory[rank] += count * row_bytes
+        self._fill_rows += count
+        self._fill_bytes += count * (row_bytes + self._costs.id_bytes)
+
+    def add(self, rank: int, node_set: str, plan: _native.FetchPlan) -> None:
         self.local_rows += plan.num_local
         self.cached_rows += plan.num_cached
-        self.fetched[:, rank] += counts.sum(axis=1)
-        self.served += counts
+        self.fetch(rank, node_set, plan.counts())
+        self._move(rank, plan.sum_counts(), self._costs.sum_bytes)
+        self._partial_sums += int(plan.sum_counts().sum())
 
-    def report(self, costs: Costs) -> dict[str, Any]:
-        round_trip = costs.row_bytes + costs.id_bytes
-        sizes = np.array([costs.row_bytes, costs.sum_bytes])
-        received = sizes @ self.fetched + self.served.sum(axis=0) * costs.id_bytes
-        sent = sizes @ self.served + self.fetched.sum(axis=0) * costs.id_bytes
-        load = np.maximum(received, sent)
+    def fetch(self, rank: int, node_set: str, counts: np.ndarray) -> None:
+        """Notes that a rank gets counts[r] rows from rank r."""
+        self._move(rank, counts, self._costs.row_bytes[node_set])
+
+    def _move(self, rank: int, counts: np.ndarray, each: int) -> None:
+        total, id_bytes = int(counts.sum()), self._costs.id_bytes
+        self._remote_rows += total
+        self._sent[rank] += total * id_bytes
+        self._received += counts * id_bytes
+        self._sent += counts * each
+        self._received[rank] += total * each
+
+    def report(self) -> dict[str, Any]:
+        load = np.maximum(self._received, self._sent)
         return {
             "local_rows": self.local_rows,
             "cached_rows": self.cached_rows,
-            "remote_rows": int(self.fetched.sum()),
-            "partial_sums": int(self.fetched[1].sum()),
-            "remote_bytes": int(received.sum()),
-            "fill_rows": int(self.filled.sum()),
-            "fill_bytes": int(self.filled.sum()) * round_trip,
-            "memory_bytes": int((self.own_rows + self.filled).max()) * costs.row_bytes,
+            "remote_rows": self._remote_rows,
+            "partial_sums": self._partial_sums,
+            "remote_bytes": int(self._received.sum()),
+            "fill_rows": self._fill_rows,
+            "fill_bytes": self._fill_bytes,
+            "memory_bytes": int(self._memory.max()),
             "busiest_rank": int(load.argmax()),
             "busiest_rank_bytes": int(load.max()),
-            "transfer_seconds": int(load.max()) / costs.bytes_per_second,
+            "transfer_seconds": int(load.max()) / self._costs.bytes_per_second,
         }

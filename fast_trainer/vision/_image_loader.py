@@ -69,7 +69,7 @@ class _Decoder:
     def __init__(self, images: Images, num_threads: int) -> None:
         self._images, self._num_threads = images, num_threads
 
-    def rows_of(self, nodes: np.ndarray) -> np.ndarray:
+    def rows_of(self, node_set: str, nodes: np.ndarray) -> np.ndarray:
         rows = np.empty((len(nodes), math.prod(self._images.stored_shape)), np.uint8)
 
         def decode(places: range) -> None:
@@ -82,16 +82,18 @@ class _Decoder:
                 list(threads.map(decode, (places[k :: self._num_threads] for k in range(self._num_threads))))
         return rows
 
-    def fetched(self, reads: Iterator[Planned], num_reads: int, together: int) -> Generator[Fetched, None, None]:
-        for planned in reads:
-            started, rows = time.perf_counter(), self.rows_of(planned.plan.requests())
+    def fetched(
+        self, batches: Iterator[dict[str, Planned]], num_batches: int, together: int
+    ) -> Generator[dict[str, Fetched], None, None]:
+        for planned in (batch[_IMAGES] for batch in batches):
+            started, rows = time.perf_counter(), self.rows_of(_IMAGES, planned.plan.requests())
             planned.read.meter.seconds["decode"] += record_span("decode", started, "decode")
-            yield Fetched(planned, rows, rows[:0])
+            yield {_IMAGES: Fetched(planned, rows, rows[:0])}
 
 
 def check_decodable(images: Images, nodes: np.ndarray, num_threads: int) -> None:
     for start in range(0, len(nodes), _DECODED_TOGETHER):
-        _Decoder(images, num_threads).rows_of(nodes[start : start + _DECODED_TOGETHER])
+        _Decoder(images, num_threads).rows_of(_IMAGES, nodes[start : start + _DECODED_TOGETHER])
 
 
 def cached_images(images: Images, config: CnnConfig, batch_size: int) -> np.ndarray:
@@ -126,7 +128,8 @@ def image_stream(
     slices = _Slices(images, SeedSchedule(images.splits[split], batch_size, is_training, False, seed), shares, rank)
     kept = cached_images(images, config, batch_size) if is_training and rank in shares.ranks else np.zeros(0, np.int64)
     planner: FetchPlanner = FetchPlanner(RangePartitionBook((0, 0, len(images.labels))), 0, kept, len(kept))
-    store = RemoteStore(_Views(images, config, is_training), _Decoder(images, config.decode_threads), planner)
+    views, decoder = _Views(images, config, is_training), _Decoder(images, config.decode_threads)
+    store = RemoteStore({_IMAGES: views}, decoder, {_IMAGES: planner})
     return BatchStream(slices, None, {_IMAGES: store}, DevicePrefetcher(device, config.device_prefetch))
 
 

@@ -23,7 +23,7 @@ NODE = st.integers(0, 11)
 def test_vip_equals_its_formula(edges, seeds, batch_size, fanouts):
     workload = workload_of(from_edges(edges, 12, splits={"train": sorted(seeds)}), fanouts, batch_size)
     expected = slow_vip(edges, 12, seeds, min(1, batch_size / len(seeds)), fanouts)
-    np.testing.assert_allclose(access_probability(workload), expected, rtol=1e-5, atol=1e-12)
+    np.testing.assert_allclose(access_probability(workload)["node"], expected, rtol=1e-5, atol=1e-12)
 
 
 @pytest.mark.slow
@@ -36,7 +36,7 @@ def test_vip_is_exact_for_one_hop_with_independent_seeds(replace):
         seeds = np.flatnonzero(random.random(20) < 0.25)
         for nodes in sampled_nodes(workload_of(dataset, [3], 20, examples=seeds, replace=replace), trial):
             counts[nodes] += 1
-    expected = access_probability(workload_of(dataset, [3], 5, replace=replace))
+    expected = access_probability(workload_of(dataset, [3], 5, replace=replace))["node"]
     assert (np.abs(counts / trials - expected) <= 4 * np.sqrt(expected * (1 - expected) / trials)).all()
 
 

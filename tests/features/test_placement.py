@@ -46,7 +46,7 @@ def choice_of(loader):
     if type(stream.sampler).__name__ == "GpuSampler":
         sampler, own = "cuda", stream.stores["node"]._own
     else:
-        sampler, own = "cpu", stream.sampler._features._resident
+        sampler, own = "cpu", stream.sampler._tables["node"]._resident
     return sampler, 0 if own is None else len(own.resident) / own.num_own
 
 
@@ -152,7 +152,7 @@ def test_a_memory_budget_is_left_free(kernel_device, machine):
     loader = loader_of(dataset_of(), device=kernel_device, device_fraction="auto")
     assert choice_of(loader) == ("cpu", 1)
     options = _placement.placed(loader._options, loader._stream.steps, ALONE, None, budget=19 * ROW_BYTES // 2)
-    assert 0 < options.resident.resident.nbytes <= ROW_BYTES // 2
+    assert 0 < options.resident["node"].resident.nbytes <= ROW_BYTES // 2
 
 
 @pytest.mark.parametrize("option", ["replay", "weighted"])

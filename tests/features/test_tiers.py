@@ -75,7 +75,7 @@ def test_resident_rows_change_no_batch(cli, tiny, tiny_in_parts, tmp_path, fract
     for dataset in map(ft.Dataset.open, (tiny, tiny_in_parts, tmp_path / "subgraphs")):
         loader = ft.Loader(dataset, "train", [3, 2], 32, device_fraction=fraction, device=device)
         assert list(map(as_lists, loader)) == list(map(as_lists, ft.Loader(dataset, "train", [3, 2], 32)))
-        assert len(loader._stream.sampler._features._resident.resident) == pytest.approx(
+        assert len(loader._stream.sampler._tables["node"]._resident.resident) == pytest.approx(
             fraction * dataset.num_nodes, abs=4
         )
 

@@ -86,7 +86,7 @@ def test_the_hottest_rows_of_a_part_come_first(tiny, tmp_path):
     parts = partitioned(ft.Dataset.open(tiny), tmp_path / "parts", 4, fanouts=[3, 2], batch_size=16)
     for rank in range(4):
         workload = workload_of(parts, [3, 2], 16, rank=rank)
-        heat = access_probability(workload)[workload.local_nodes]
+        heat = access_probability(workload)["node"][workload.local_nodes]
         assert (np.diff(heat) <= 1e-6).all() and heat[0] > 5 * heat[-1]
 
 

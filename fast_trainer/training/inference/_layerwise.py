@@ -63,8 +63,8 @@ class LayerwisePass:
             if isinstance(table, Tensor):
                 inputs = Features([], owners, table.shape[1], "float32")
                 resident, first = DeviceRows(table), self.options.resident
-                resident.uses_kernels &= first is None or first.uses_kernels
-                options = replace(self.options, resident=resident)
+                resident.uses_kernels &= first is None or only(first).uses_kernels
+                options = replace(self.options, resident={self.data.examples.node_set: resident})
             else:
                 # The other ranks' parts are never read here.
                 inputs = Features([table] * job.size, owners, table.shape[1], "float32")
@@ -133,14 +133,15 @@ class LayerwisePass:
         parts = book.parts_of(job.rank, job.size) if fetches else range(len(inputs.parts))
         # The steps are few and large, so a capture would gain nothing.
         gpu, options = Gpu(options.device) if options.sampler == "cuda" else None, replace(options, cuda_graph=False)
-        host = local_store(inputs, parts, options, gpu)
+        node_set = data.examples.node_set
+        host = local_store(node_set, inputs, parts, options, gpu)
         store: FeatureStore = host
         if fetches:
-            exchange = FeatureExchange(inputs, job, None, options.prefetch)
-            store = RemoteStore(host, exchange, FetchPlanner(book.merged(job.size), job.rank))
+            exchange = FeatureExchange({node_set: inputs}, job, None, options.prefetch)
+            store = RemoteStore({node_set: host}, exchange, {node_set: FetchPlanner(book.merged(job.size), job.rank)})
         chunks = list(self._chunks(nodes, inputs.width, step_bytes))
         chunks += [nodes[:0]] * (max(job.gather(len(chunks))) - len(chunks))
-        node_set, hops = data.examples.node_set, [dict.fromkeys(data.edge_sets, Hop(fanout=-1))]
+        hops = [dict.fromkeys(data.edge_sets, Hop(fanout=-1))]
         steps = [Step(Seeds.of_nodes(node_set, chunk), hops, 0, chunk, np.zeros_like(chunk)) for chunk in chunks]
         return stream_of(data, ListedSteps(steps), 1, {node_set: store}, options, gpu).batches(0)
 
