@@ -156,23 +156,32 @@ class EdgeList:
         targets: np.ndarray,
         times: np.ndarray | None,
         weights: np.ndarray | None,
-        num_nodes: int,
+        num_sources: int,
+        num_targets: int,
     ) -> None: ...
 
-class PreparedSubgraph:
-    def nodes(self) -> np.ndarray: ...
-    def edge_index(self) -> np.ndarray: ...
-    def edge_ids(self) -> np.ndarray: ...
+class SubgraphNodes:
+    counts: list[int]
+    def ids(self) -> np.ndarray: ...
     def seed_of(self) -> np.ndarray | None: ...
-    def node_counts(self) -> list[int]: ...
-    def edge_counts(self) -> list[int]: ...
+
+class SubgraphEdges:
+    counts: list[int]
+    def ids(self) -> np.ndarray: ...
+    def index(self) -> np.ndarray: ...
+
+class PreparedSubgraph:
+    def sets(self) -> list[SubgraphNodes]: ...
+    def relations(self) -> list[SubgraphEdges]: ...
     def rows(self) -> list[Buffer]: ...
 
 class SubgraphMaker:
+    # A relation is its edges, and the numbers of its source's and its target's set. Fanouts go by hop, then relation.
     def __init__(
         self,
-        edges: EdgeList,
-        fanouts: list[int],
+        node_counts: list[int],
+        relations: tuple[tuple[EdgeList, int, int], ...],
+        fanouts: list[list[int]],
         induced: bool,
         replace: bool,
         disjoint: bool,
@@ -180,9 +189,14 @@ class SubgraphMaker:
         max_idle_buffers: int,
     ) -> None: ...
     def pool_of(self, attribute: str) -> BufferPool: ...
-    # An attribute is its name, its table, and whether its rows belong to edges.
+    # An attribute is its name, its table, whether its rows belong to edges, and the number of its set or relation.
     def job(
-        self, seeds: np.ndarray, times: np.ndarray | None, key: int, attributes: list[tuple[str, Table, bool]]
+        self,
+        seed_set: int,
+        seeds: np.ndarray,
+        times: np.ndarray | None,
+        key: int,
+        attributes: list[tuple[str, Table, bool, int]],
     ) -> Job[PreparedSubgraph]: ...
 
 class Workspace:

@@ -10,17 +10,17 @@
 
 namespace ft {
 
-// A named table with a row for each node or for each edge.
+// A table with a row for each node of one set, or for each edge of one relation.
 struct Attribute {
-  std::string name;
+  std::string name;  // unique in the whole graph
   Table table;
   bool of_edges;
+  size_t owner = 0;  // the number of the set or the relation
 };
 
 // What one of the PyG drop-in's batches is drawn from, and which attributes are gathered for it.
 struct SubgraphRequest {
-  std::vector<int64_t> seeds;
-  std::vector<int64_t> seed_times;  // empty unless the edges have times
+  SubgraphSeeds seeds;
   uint64_t key = 0;
   std::vector<Attribute> attributes = {};
 };
@@ -34,7 +34,7 @@ struct PreparedSubgraph {
 // Samples and gathers the PyG drop-in's batches. Thread-safe. Like BatchMaker, it outlasts each pass's threads.
 class SubgraphMaker {
  public:
-  SubgraphMaker(const EdgeSet& edges, SubgraphOptions options, size_t max_idle_buffers);
+  SubgraphMaker(const Topology& topology, SubgraphOptions options, size_t max_idle_buffers);
   PreparedSubgraph make(const SubgraphRequest& request, const StopFlag& stop);
 
   // The pool that an attribute's rows are gathered into. Copies of a pool share its buffers.

@@ -6,15 +6,15 @@
 namespace ft {
 namespace {
 
-// Lists the hops' edges one after the other. Each hop's rows continue where the last hop's ended.
-void join_hops(std::span<const SampledHop> hops, Subgraph& subgraph, SubgraphPools& pools) {
+// Lists one relation's hops one after the other. Each hop's rows continue where the last hop's ended.
+void join_hops(std::span<const SampledHop> hops, SubgraphEdges& edges, RelationPools& pools) {
   size_t num_edges = 0;
   for (const SampledHop& hop : hops) num_edges += hop.indices.span<int64_t>().size();
-  subgraph.edge_index = pools.edge_index.acquire(2 * num_edges * sizeof(int64_t));
-  subgraph.edge_ids = pools.edge_ids.acquire(num_edges * sizeof(int64_t));
-  int64_t* sources = subgraph.edge_index.as<int64_t>();
+  edges.index = pools.index.acquire(2 * num_edges * sizeof(int64_t));
+  edges.ids = pools.ids.acquire(num_edges * sizeof(int64_t));
+  int64_t* sources = edges.index.as<int64_t>();
   int64_t* targets = sources + num_edges;
-  int64_t* ids = subgraph.edge_ids.as<int64_t>();
+  int64_t* ids = edges.ids.as<int64_t>();
   int64_t target = 0;
   for (const SampledHop& hop : hops) {
     sources = std::ranges::copy(hop.indices.span<int64_t>(), sources).out;
@@ -26,35 +26,60 @@ void join_hops(std::span<const SampledHop> hops, Subgraph& subgraph, SubgraphPoo
   }
 }
 
+std::vector<NodeList> start(Sampler& sampler, const SubgraphSeeds& seeds, const SubgraphOptions& options,
+                            SamplePools& pools) {
+  std::vector<SetSeeds> by_set(sampler.topology().node_sets.size());
+  if (seeds.set >= by_set.size()) reject("There is no node set ", seeds.set, ".");
+  SetSeeds& given = by_set[seeds.set] = {seeds.nodes};
+  SamplingRules rules{Frontier::kNewNodes};
+  if (options.disjoint) {
+    given.groups.resize(seeds.nodes.size() + 1);
+    std::iota(given.groups.begin(), given.groups.end(), 0);
+    rules.views = GroupViews{seeds.times, false, options.latest};
+    // The order of drawing is faster, but a plain graph's batches must stay as they were released.
+    rules.in_draw_order = sampler.topology().relations.size() > 1;
+  }
+  return sampler.start(by_set, rules, pools);
+}
+
 }  // namespace
 
-Subgraph sample_subgraph(Sampler& sampler, std::span<const int64_t> seeds, std::span<const int64_t> seed_times,
-                         uint64_t key, const SubgraphOptions& options, SubgraphPools& pools, const StopFlag& stop) {
-  std::vector<int64_t> groups(options.disjoint ? seeds.size() + 1 : 0);
-  std::iota(groups.begin(), groups.end(), 0);
-  SamplingRules rules{Frontier::kNewNodes};
-  if (options.disjoint) rules.views = GroupViews{seed_times, false, options.latest};
-  const SetSeeds given{{seeds.begin(), seeds.end()}, groups};
-  std::vector<NodeList> lists = sampler.start({&given, 1}, rules, pools.sample);
-  const NodeList& nodes = lists[0];
-  Subgraph result;
-  result.node_counts.push_back(nodes.size());
-  std::vector<SampledHop> hops;
-  const bool weighted = sampler.topology().relations[0].edges.weights != nullptr;
+Subgraph sample_subgraph(Sampler& sampler, const SubgraphSeeds& seeds, uint64_t key, const SubgraphOptions& options,
+                         SubgraphPools& pools, const StopFlag& stop) {
+  const std::vector<Relation>& relations = sampler.topology().relations;
+  std::vector<NodeList> nodes = start(sampler, seeds, options, pools.sample);
+  Subgraph result{std::vector<SubgraphNodes>(nodes.size()), std::vector<SubgraphEdges>(relations.size())};
+  const auto count_new_nodes = [&] {
+    for (size_t set = 0; set < nodes.size(); ++set) {
+      std::vector<int64_t>& counts = result.sets[set].counts;
+      counts.push_back(nodes[set].size() - std::reduce(counts.begin(), counts.end()));
+    }
+  };
+  count_new_nodes();
+  std::vector<std::vector<SampledHop>> hops(relations.size());
   for (size_t h = 0; h < options.fanouts.size(); ++h) {
-    const Hop hop{options.fanouts[h], options.replace, derive(key, h), false, weighted};
-    const int64_t first_new = nodes.size();
-    hops.push_back(sampler.expand(lists, {&hop, 1}, pools.sample.hops.at(h), stop)[0]);
-    result.node_counts.push_back(nodes.size() - first_new);
-    result.edge_counts.push_back(std::ssize(hops.back().indices.span<int64_t>()));
+    std::vector<Hop> draws;
+    for (size_t r = 0; r < relations.size(); ++r) {
+      const bool weighted = relations[r].edges.weights != nullptr;
+      draws.push_back({options.fanouts[h][r], options.replace, derive(key, r << 32 | h), false, weighted});
+    }
+    const std::vector<SampledHop> drawn = sampler.expand(nodes, draws, pools.sample.hops.at(h), stop);
+    count_new_nodes();
+    for (size_t r = 0; r < relations.size(); ++r) {
+      hops[r].push_back(drawn[r]);
+      result.relations[r].counts.push_back(std::ssize(drawn[r].indices.span<int64_t>()));
+    }
   }
-  if (options.induced) hops = {sampler.induce(lists, 0, pools.induced, stop)};
-  result.nodes = nodes.buffer();
-  if (options.disjoint) {
-    const std::span<const int64_t> seed_of = sampler.node_groups(0);
-    result.seed_of = pools.sample.sets[0].groups.copy_of(seed_of.data(), seed_of.size_bytes());
+  for (size_t r = 0; r < relations.size(); ++r) {
+    if (options.induced) hops[r] = {sampler.induce(nodes, r, pools.relations[r].induced, stop)};
+    join_hops(hops[r], result.relations[r], pools.relations[r]);
   }
-  join_hops(hops, result, pools);
+  for (size_t set = 0; set < nodes.size(); ++set) {
+    result.sets[set].ids = nodes[set].buffer();
+    if (!options.disjoint) continue;
+    const std::span<const int64_t> seed_of = sampler.node_groups(set);
+    result.sets[set].seed_of = pools.sample.sets[set].groups.copy_of(seed_of.data(), seed_of.size_bytes());
+  }
   return result;
 }
 

@@ -1,4 +1,4 @@
-// Sampling as PyG does it: each node is expanded once, and all hops share one list of edges.
+// Sampling as PyG does it: each node is expanded once, and all hops share one list of edges for each relation.
 #pragma once
 
 #include "sampling/sampler.h"
@@ -7,34 +7,58 @@ namespace ft {
 
 // The options of PyG's NeighborLoader that shape a subgraph.
 struct SubgraphOptions {
-  std::vector<int64_t> fanouts;
-  bool induced = false;  // all edges between the nodes replace the drawn ones; never with `disjoint`
+  std::vector<std::vector<int64_t>> fanouts;  // by hop, then by relation
+  bool induced = false;                       // all edges between the nodes replace the drawn ones; not if disjoint
   bool replace = false;
   bool disjoint = false;  // each seed gets nodes of its own; edges with times require it
   bool latest = false;    // draw from the latest edges up to the seed's time
 };
 
-// A batch's nodes and edges, in the form of PyG's SamplerOutput. All buffers hold int64.
+// The seeds of a subgraph, which all lie in one node set.
+struct SubgraphSeeds {
+  size_t set = 0;
+  std::vector<int64_t> nodes;
+  std::vector<int64_t> times;  // empty unless the edges have times
+};
+
+// A batch's nodes in one set. The buffers hold int64.
+struct SubgraphNodes {
+  Buffer ids;
+  std::optional<Buffer> seed_of;  // if disjoint, the number of each node's seed
+  std::vector<int64_t> counts;    // the seeds, then each hop's new nodes
+};
+
+// A batch's edges in one relation. The buffers hold int64.
+struct SubgraphEdges {
+  Buffer ids;
+  Buffer index;                 // [2, edges]: positions among the nodes of the source's and the target's set
+  std::vector<int64_t> counts;  // each hop's drawn edges
+};
+
+// A batch in the form of PyG's sampler output.
 struct Subgraph {
-  Buffer nodes, edge_ids;
-  Buffer edge_index;                 // [2, edges]: positions in `nodes`
-  std::optional<Buffer> seed_of;     // if disjoint, the number of each node's seed
-  std::vector<int64_t> node_counts;  // the seeds, then each hop's new nodes
-  std::vector<int64_t> edge_counts;  // each hop's drawn edges
+  std::vector<SubgraphNodes> sets;
+  std::vector<SubgraphEdges> relations;
+};
+
+// The pools behind one relation's arrays in a subgraph.
+struct RelationPools {
+  explicit RelationPools(size_t max_idle) : induced(max_idle), index(max_idle), ids(max_idle) {}
+  HopPools induced;
+  BufferPool index, ids;
 };
 
 // The pools behind a subgraph's arrays, and behind the hops that it is joined from.
 struct SubgraphPools {
-  SubgraphPools(const Topology& topology, size_t num_hops, size_t max_idle)
-      : sample(topology, num_hops, max_idle), induced(max_idle), edge_index(max_idle), edge_ids(max_idle) {}
+  SubgraphPools(const Topology& topology, size_t num_hops, size_t max_idle) : sample(topology, num_hops, max_idle) {
+    while (relations.size() < topology.relations.size()) relations.emplace_back(max_idle);
+  }
   SamplePools sample;
-  HopPools induced;
-  BufferPool edge_index, edge_ids;
+  std::vector<RelationPools> relations;
 };
 
-// Requires a numbered edge set, such as EdgeList's. It draws by weight if the edges have
-// weights. If they have times, each seed needs one too.
-Subgraph sample_subgraph(Sampler& sampler, std::span<const int64_t> seeds, std::span<const int64_t> seed_times,
-                         uint64_t key, const SubgraphOptions& options, SubgraphPools& pools, const StopFlag& stop);
+// Requires numbered edge sets, such as EdgeList's, and a fanout for each. It draws by weight where edges have weights.
+Subgraph sample_subgraph(Sampler& sampler, const SubgraphSeeds& seeds, uint64_t key, const SubgraphOptions& options,
+                         SubgraphPools& pools, const StopFlag& stop);
 
 }  // namespace ft

@@ -246,21 +246,25 @@ void subgraphs_hold_the_edges_that_they_name() {
     }
     const EdgeList edges({sources, targets, times, weights}, num_nodes, num_nodes, between(0, 1));
     const bool disjoint = round % 3 == 0 || between(0, 1), induced = !disjoint && between(0, 1);
-    const std::vector<int64_t> fanouts{between(-1, 70), between(-1, 3)};
-    SubgraphMaker maker(edges.view(), {fanouts, induced, between(0, 1) > 0, disjoint, round % 2 > 0}, 1);
+    // In odd rounds, two node sets each lead to the other by these edges.
+    const size_t count = 1 + round % 2;
+    const Topology two_sets({{num_nodes}, {num_nodes}}, {{edges.view(), 1, 0}, {edges.view(), 0, 1}});
+    const std::vector fanouts{std::vector(count, between(-1, 70)), std::vector(count, between(-1, 3))};
+    SubgraphMaker maker(count == 1 ? Topology(edges.view()) : two_sets,
+                        {fanouts, induced, between(0, 1) > 0, disjoint, between(0, 1) > 0}, 1);
     const Attribute source_column{"source", Table(sizeof(int64_t)).append(sources.data(), num_edges), true};
     BatchQueue queue(2, 1);
     for (int pass = 0; pass < 2; ++pass) {
       const std::vector<int64_t> seeds = random_request(num_nodes, false).seeds;
-      const SubgraphRequest request{seeds, seeds, generator(), {source_column}};
+      const SubgraphRequest request{{0, seeds, seeds}, generator(), {source_column}};
       queue.submit([&](const StopFlag& stop) { return maker.make(request, stop); });
       const auto [found, rows] = std::get<PreparedSubgraph>(queue.take(std::chrono::minutes(1)).value());
-      const auto nodes = found.nodes.span<int64_t>(), ids = found.edge_ids.span<int64_t>();
-      const auto index = found.edge_index.span<int64_t>();
+      const auto from = found.sets.back().ids.span<int64_t>(), to = found.sets[0].ids.span<int64_t>();
+      const auto ids = found.relations[0].ids.span<int64_t>(), index = found.relations[0].index.span<int64_t>();
       for (size_t e = 0; e < ids.size(); ++e) {
-        CHECK(nodes[index[e]] == sources[ids[e]] && nodes[index[ids.size() + e]] == targets[ids[e]]);
+        CHECK(from[index[e]] == sources[ids[e]] && to[index[ids.size() + e]] == targets[ids[e]]);
         CHECK(rows[0].as<int64_t>()[e] == sources[ids[e]]);
-        CHECK(times.empty() || times[ids[e]] <= seeds[found.seed_of->as<int64_t>()[index[e]]]);
+        CHECK(times.empty() || times[ids[e]] <= seeds[found.sets.back().seed_of->as<int64_t>()[index[e]]]);
         CHECK(weights.empty() || induced || weights[ids[e]] > 0);
       }
     }

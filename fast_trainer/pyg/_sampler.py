@@ -1,24 +1,39 @@
 """PyG's sampler interface, over the C++ core."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
-from torch_geometric.sampler.base import BaseSampler, NodeSamplerInput, NumNeighbors, SamplerOutput, SubgraphType
-from torch_geometric.utils import to_edge_index
+from torch_geometric.data import HeteroData
+from torch_geometric.sampler.base import (
+    BaseSampler,
+    HeteroSamplerOutput,
+    NodeSamplerInput,
+    NumNeighbors,
+    SamplerOutput,
+    SubgraphType,
+)
 
 from fast_trainer import _native
-from fast_trainer.core._errors import InputError, shown
+from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._options import fanout_list, one_of
 from fast_trainer.data._arrays import as_numpy, packed
-from fast_trainer.pyg._slicing import ADJACENCIES, PlainAttribute
+from fast_trainer.pyg._slicing import AnyOutput, PlainAttribute
+from fast_trainer.pyg._stores import (
+    AnyData,
+    Key,
+    Times,
+    edge_weights,
+    ends_of,
+    node_counts,
+    relations_of,
+    sources_and_targets,
+)
 
-Fanouts: TypeAlias = Sequence[int] | NumNeighbors
+Fanouts: TypeAlias = Sequence[int] | Mapping[Any, Sequence[int]] | NumNeighbors
 SubgraphJob: TypeAlias = "_native.Job[_native.PreparedSubgraph]"
 
 
@@ -30,7 +45,7 @@ def new_key(generator: torch.Generator | None = None) -> int:
 class SubgraphSampler(BaseSampler):
     """Draws subgraphs in the C++ core. Edges keep their ids in `data`, so there is no `edge_permutation`."""
 
-    data: Data
+    data: AnyData
     fanouts: Fanouts
     input_time: Tensor | None
     replace: bool
@@ -47,12 +62,21 @@ class SubgraphSampler(BaseSampler):
         self.subgraph_type = one_of("directional", "bidirectional", "induced")("subgraph_type", kind)
         self._latest = one_of("uniform", "last")("temporal_strategy", self.temporal_strategy) == "last"
         self.disjoint = bool(self.disjoint) or self.time_attr is not None
-        self._node_times: np.ndarray | None = None
-        sources, targets = _sources_and_targets(self.data)
-        times = None if self.time_attr is None else self._edge_times(self.data, self.time_attr, sources)
-        weights = None if self.weight_attr is None else _weights(self.data, self.weight_attr)
-        self._edges = _native.EdgeList(sources, targets, times, weights, self.data.num_nodes or 0)
+        self._counts = node_counts(self.data)
+        self.node_types, self.edge_types = list(self._counts), relations_of(self.data)
+        self._times = None if self.time_attr is None else Times(self.data, self.time_attr, self.input_time)
+        weights = {} if self.weight_attr is None else edge_weights(self.data, self.weight_attr)
+        self._relations = tuple(self._relation(key, weights.get(key)) for key in self.edge_types)
         self.num_neighbors = self.fanouts
+
+    def _relation(self, key: Key, weights: np.ndarray | None) -> tuple[_native.EdgeList, int, int]:
+        (sources, targets), (source, target) = sources_and_targets(self.data, key), ends_of(key)
+        times = self._times and self._times.of_edges(key, sources)
+        try:
+            edges = _native.EdgeList(sources, targets, times, weights, self._counts[source], self._counts[target])
+        except InputError as error:
+            raise error if key is None else InputError(f"data[{key!r}]: {error}") from None
+        return edges, self.node_types.index(source), self.node_types.index(target)
 
     @property
     def num_neighbors(self) -> NumNeighbors:
@@ -60,95 +84,82 @@ class SubgraphSampler(BaseSampler):
 
     @num_neighbors.setter
     def num_neighbors(self, given: Fanouts) -> None:
-        given = given.values if isinstance(given, NumNeighbors) else given
-        fanouts = [] if isinstance(given, Sequence) and not given else list(fanout_list("num_neighbors", given))
+        checked, by_hop = _checked_fanouts(given, self.edge_types)
         options = self.subgraph_type == "induced", bool(self.replace), self.disjoint, self._latest, self.max_idle
-        self.maker, self.fanouts = _native.SubgraphMaker(self._edges, fanouts, *options), NumNeighbors(fanouts)
+        self.maker = _native.SubgraphMaker(list(self._counts.values()), self._relations, by_hop, *options)
+        self.fanouts = checked
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
+    def check_seed_type(self, name: Key) -> None:
+        if self._times is not None and self.input_time is None and name not in self._times.of_nodes:
+            raise InputError(f"The node type {shown(name)} has no {shown(self.time_attr)}, so it needs input_time.")
+
     def job(self, seeds: NodeSamplerInput, key: int, attributes: Sequence[PlainAttribute] = ()) -> SubgraphJob:
         """The work of sampling around `seeds` and of gathering the subgraph's rows of `attributes`."""
         nodes, times = packed(seeds.node.numpy(), np.int64), None
-        if seeds.time is not None:
-            times = self._as_integers(as_numpy(seeds.time, "input_time"))
-        elif self._node_times is not None:
-            times = self._node_times[nodes]
-        return self.maker.job(nodes, times, key, [(each.name, each.table, each.of_edges) for each in attributes])
+        if self._times is not None and seeds.time is not None:
+            times = self._times.as_integers(as_numpy(seeds.time, "input_time"))
+        elif self._times is not None and seeds.input_type in self._times.of_nodes:
+            times = self._times.of_nodes[seeds.input_type][nodes]
+        tables = [
+            (
+                each.pool,
+                each.table,
+                each.of_edges,
+                (self.edge_types if each.of_edges else self.node_types).index(each.key),
+            )
+            for each in attributes
+        ]
+        return self.maker.job(self.node_types.index(seeds.input_type), nodes, times, key, tables)
 
-    def output(self, seeds: NodeSamplerInput, made: _native.PreparedSubgraph) -> SamplerOutput:
-        edge_index, has_hops = torch.from_numpy(made.edge_index().reshape(2, -1)), self.subgraph_type == "directional"
-        out = SamplerOutput(
-            node=torch.from_numpy(made.nodes()),
-            row=edge_index[0],
-            col=edge_index[1],
-            edge=torch.from_numpy(made.edge_ids()),
-            batch=torch.from_numpy(made.seed_of()) if self.disjoint else None,
-            num_sampled_nodes=made.node_counts() if has_hops else None,
-            num_sampled_edges=made.edge_counts() if has_hops else None,
-            metadata=(seeds.input_id, seeds.time),
-        )
+    def edge_indices(self, made: _native.PreparedSubgraph) -> dict[Key, Tensor]:
+        relations = zip(self.edge_types, made.relations(), strict=True)
+        return {key: torch.from_numpy(edges.index().reshape(2, -1)) for key, edges in relations}
+
+    def output(self, seeds: NodeSamplerInput, made: _native.PreparedSubgraph) -> AnyOutput:
+        sets = dict(zip(self.node_types, made.sets(), strict=True)).items()
+        relations = dict(zip(self.edge_types, made.relations(), strict=True)).items()
+        indices = self.edge_indices(made).items()
+        parts: dict[str, dict[Key, Any]] = {
+            "node": {key: torch.from_numpy(nodes.ids()) for key, nodes in sets},
+            "row": {key: index[0] for key, index in indices},
+            "col": {key: index[1] for key, index in indices},
+            "edge": {key: torch.from_numpy(edges.ids()) for key, edges in relations},
+        }
+        if self.disjoint:
+            parts["batch"] = {key: torch.from_numpy(nodes.seed_of()) for key, nodes in sets}
+        if self.subgraph_type == "directional":
+            parts["num_sampled_nodes"] = {key: nodes.counts for key, nodes in sets}
+            parts["num_sampled_edges"] = {key: edges.counts for key, edges in relations}
+        metadata = (seeds.input_id, seeds.time)
+        if isinstance(self.data, HeteroData):
+            out = HeteroSamplerOutput(**parts, metadata=metadata)
+        else:
+            out = SamplerOutput(**{name: by_key[None] for name, by_key in parts.items()}, metadata=metadata)
         return out.to_bidirectional() if self.subgraph_type == "bidirectional" else out
 
-    def sample_from_nodes(self, index: NodeSamplerInput) -> SamplerOutput:
+    def sample_from_nodes(self, index: NodeSamplerInput) -> AnyOutput:
         return self.output(index, self.job(index, new_key()).run())
 
     def sample_from_edges(self, index: object, neg_sampling: object = None) -> SamplerOutput:
         raise InputError("Sampling from edges is not supported for now.")
 
-    def _edge_times(self, data: Data, name: str, sources: np.ndarray) -> np.ndarray:
-        """Returns each edge's time. If the times are on the nodes, an edge takes the time of its source."""
-        if name not in data or not (data.is_node_attr(name) or data.is_edge_attr(name)):
-            raise InputError(f"time_attr is {shown(name)}, which is no attribute of the nodes or of the edges.")
-        times = _vector(data, name)
-        given = [times] if self.input_time is None else [times, as_numpy(self.input_time, "input_time")]
-        if any(np.isnan(values).any() for values in given):
-            raise InputError(f"The times in {shown(name)} or input_time hold NaN.")
-        self._has_fractions = any(values.dtype.kind == "f" for values in given)
-        if data.is_node_attr(name):
-            if data.num_nodes == data.num_edges and "node" not in name:
-                warnings.warn(
-                    f"time_attr {shown(name)} is ambiguous, because there are as many edges as nodes. As in PyG, it is "
-                    "taken for the nodes' times. Name it 'edge_time' or 'node_time' to say which it is.",
-                    stacklevel=5,
-                )
-            self._node_times = self._as_integers(times)
-            return self._node_times.take(sources, mode="clip")
-        if self.input_time is None:
-            raise InputError(f"time_attr {shown(name)} is on the edges, so the seeds need input_time.")
-        return self._as_integers(times)
 
-    def _as_integers(self, times: np.ndarray) -> np.ndarray:
-        """Maps times to int64 values that sort in the same order, because the core compares only those."""
-        if not self._has_fractions:
-            return packed(times.reshape(-1), np.int64)
-        bits = (times.reshape(-1).astype(np.float64) + 0.0).view(np.int64)
-        return np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
+def _checked_fanouts(given: Fanouts, relations: list[Key]) -> tuple[NumNeighbors, list[list[int]]]:
+    """Returns the fanouts as PyG's sampler holds them, and as the core takes them: by hop, then by relation."""
+    values, default = (given.values, given.default) if isinstance(given, NumNeighbors) else (given, None)
+    if relations == [None] or not isinstance(values, Mapping):
+        return NumNeighbors(_hops(values)), [[fanout] * len(relations) for fanout in _hops(values)]
+    lists = {key: _hops(fanouts) for key, fanouts in values.items()}
+    try:
+        checked = NumNeighbors(lists, None if default is None else _hops(default))
+        by_relation = checked.get_values(relations)
+    except ValueError as error:
+        raise InputError(f"num_neighbors does not fit the edge types {relations}: {first_line(error)}.") from None
+    return checked, [list(hop) for hop in zip(*by_relation.values(), strict=True)]
 
 
-def _sources_and_targets(data: Data) -> tuple[np.ndarray, np.ndarray]:
-    name = next((name for name in ADJACENCIES if name in data), None)
-    if name is None and data.edge_index is None:
-        return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    pairs = as_numpy(data.edge_index if name is None else to_edge_index(data[name])[0], "edge_index")
-    if pairs.ndim != 2 or len(pairs) != 2 or (pairs.size and pairs.dtype.kind not in "iu"):
-        raise InputError(f"edge_index is {pairs.dtype} of shape {pairs.shape}, but must be [2, edges] whole numbers.")
-    first, second = (packed(nodes, np.int64) for nodes in pairs)
-    return (second, first) if name == "adj_t" else (first, second)
-
-
-def _vector(data: Data, name: str) -> np.ndarray:
-    values = as_numpy(data[name], name)
-    if values.dtype.kind not in "biuf" or values.size != len(values):
-        raise InputError(f"{name} is {values.dtype} of shape {values.shape}, but must be one number for each.")
-    return values.reshape(-1)
-
-
-def _weights(data: Data, name: str) -> np.ndarray:
-    if name not in data or len(data[name]) != data.num_edges:
-        raise InputError(f"weight_attr is {shown(name)}, which is no attribute of the edges.")
-    weights = packed(_vector(data, name), np.float32)
-    if not (np.isfinite(weights) & (weights >= 0)).all():
-        raise InputError(f"The weights in {shown(name)} must be finite and at least 0.")
-    return weights
+def _hops(fanouts: Any) -> list[int]:
+    return [] if isinstance(fanouts, Sequence) and not fanouts else list(fanout_list("num_neighbors", fanouts))

@@ -1,30 +1,46 @@
-"""Turns a sample into a `Data` in which every attribute of nodes or edges is sliced."""
+"""Turns a sample into a `Data` or a `HeteroData` in which every attribute of nodes or edges is sliced."""
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 from torch_geometric.loader.utils import index_select
-from torch_geometric.sampler import SamplerOutput
+from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import to_edge_index
 
 from fast_trainer import _native
 from fast_trainer.data._arrays import concatenated_ranges, native_table
+from fast_trainer.pyg._stores import ADJACENCIES, AnyData, Key, ends_of, node_stores, place, relations_of, store_of
 
-ADJACENCIES = ("adj_t", "adj")
+AnyOutput: TypeAlias = SamplerOutput | HeteroSamplerOutput
+Gathered: TypeAlias = dict[tuple[Key, str], Tensor]
+"""The attributes that a job has already sliced, by store and name."""
+
+
+class Attribute(NamedTuple):
+    """An attribute that has a value for every node of one type, or for every edge of one relation."""
+
+    key: Key
+    name: str
+    of_edges: bool
 
 
 class PlainAttribute(NamedTuple):
     """An attribute whose rows lie contiguously in host memory, so that the C++ core can gather them."""
 
+    key: Key
     name: str
+    of_edges: bool
     value: Tensor | np.ndarray
     table: _native.Table
-    of_edges: bool
+
+    @property
+    def pool(self) -> str:
+        """The name of the pool that the rows are gathered into."""
+        return place(self.key, self.name)
 
     def as_tensor(self, gathered: _native.Buffer) -> Tensor:
         value, raw = self.value, gathered.bytes()
@@ -33,45 +49,86 @@ class PlainAttribute(NamedTuple):
         return flat.view(-1, *value.shape[1:])
 
 
-def sliceable(data: Data, weight_attr: str | None) -> dict[str, bool]:
-    """Maps each attribute that has a value for every node or every edge to whether it belongs to the edges."""
-    names = [name for name in data.keys() if name not in ("edge_index", *ADJACENCIES)]  # noqa: SIM118
-    of_nodes = {name: False for name in names if data.is_node_attr(name)}
-    return of_nodes | {name: True for name in names if name == weight_attr or data.is_edge_attr(name)}
+def sliceable(data: AnyData, weight_attr: str | None) -> list[Attribute]:
+    found, relations = [], relations_of(data)
+    for key in dict.fromkeys([*node_stores(data), *relations]):
+        store = store_of(data, key)
+        for name in store.keys():  # noqa: SIM118
+            if name not in ("edge_index", *ADJACENCIES):
+                of_edges = key in relations and (name == weight_attr or store.is_edge_attr(name))
+                found += [Attribute(key, name, of_edges)] if of_edges or store.is_node_attr(name) else []
+    return found
 
 
-def as_plain(data: Data, name: str, of_edges: bool) -> PlainAttribute | None:
+def as_plain(data: AnyData, attribute: Attribute) -> PlainAttribute | None:
     """Returns None for an attribute that the core cannot gather."""
-    if not _is_plain(value := data[name]) or data.__cat_dim__(name, value, data.stores[0]) != 0:
+    if not _is_plain(value := store_of(data, attribute.key)[attribute.name]) or _sliced_dim(data, attribute) != 0:
         return None
     rows = value.reshape(len(value), -1)
     table = native_table([rows.view(torch.uint8).numpy() if isinstance(rows, Tensor) else rows])
-    return PlainAttribute(name, value, table, of_edges)
+    return PlainAttribute(*attribute, value, table)
 
 
 def sliced_data(
-    data: Data, out: SamplerOutput, gathered: dict[str, Tensor], maker: _native.SubgraphMaker, weight_attr: str | None
-) -> Data:
+    data: AnyData,
+    out: AnyOutput,
+    seed_type: Key,
+    gathered: Gathered,
+    maker: _native.SubgraphMaker,
+    weight_attr: str | None,
+) -> AnyData:
     """Builds the batch that PyG would, from the `gathered` attributes and slices of the others."""
     batch = copy.copy(data)
-    for name, of_edges in sliceable(data, weight_attr).items():
-        batch[name] = gathered[name] if name in gathered else _sliced(data, name, of_edges, out, maker.pool_of(name))
-    if "num_nodes" in data.stores[0]:
-        batch.num_nodes = len(out.node)
-    if data.edge_index is not None:
-        edge_index = gathered["edge_index"] if "edge_index" in gathered else torch.stack([out.row, out.col])
-        batch.edge_index = edge_index.to(data.edge_index.device)
-    for name in set(ADJACENCIES) & set(data.keys()):
-        batch[name] = _adjacency(data[name], out, transposed=name == "adj_t")
-    for name, ids in (("n_id", out.node), ("e_id", out.edge)):
-        if name not in batch:
-            batch[name] = ids
-    batch.batch, batch.input_id, batch.seed_time = out.batch, out.metadata[0], out.metadata[1]
-    batch.num_sampled_nodes, batch.num_sampled_edges = out.num_sampled_nodes, out.num_sampled_edges
-    if out.orig_row is not None:
-        batch._orig_edge_index = torch.stack([out.orig_row, out.orig_col])
-    batch.batch_size = len(out.metadata[0])
+    for attribute in sliceable(data, weight_attr):
+        key, name, of_edges = attribute
+        rows = gathered.get((key, name))
+        index = _part(out, "edge" if of_edges else "node", key)
+        store_of(batch, key)[name] = _sliced(data, attribute, index, maker) if rows is None else rows
+    for key in [None] if isinstance(out, SamplerOutput) else dict.fromkeys([*node_stores(data), *out.node]):
+        store, nodes = store_of(batch, key), _part(out, "node", key)
+        if "num_nodes" in _storage(batch, key):
+            store.num_nodes = len(nodes)
+        if "n_id" not in store:
+            store.n_id = nodes
+        store.batch, store.num_sampled_nodes = _part(out, "batch", key), _part(out, "num_sampled_nodes", key)
+    for key in relations_of(data):
+        _set_edges(store_of(batch, key), out, key, gathered.get((key, "edge_index")))
+    seeds = store_of(batch, seed_type)
+    seeds.input_id, seeds.seed_time, seeds.batch_size = out.metadata[0], out.metadata[1], len(out.metadata[0])
     return batch
+
+
+def _part(out: AnyOutput, field: str, key: Key) -> Any:
+    """One store's entry in a field of the sampler's output. As in PyG, a store that is left out is empty."""
+    value = getattr(out, field)
+    if key is None or value is None:
+        return value
+    return value.get(key, torch.empty(0, dtype=torch.long) if field in ("node", "row", "col", "edge") else None)
+
+
+def _set_edges(store: Any, out: AnyOutput, key: Key, edge_index: Tensor | None) -> None:
+    """Replaces the whole graph's edges, which `store` still holds, by the sample's."""
+    sources, targets, ids = (_part(out, field, key) for field in ("row", "col", "edge"))
+    if "edge_index" in store or (key is None and store.edge_index is not None):
+        edge_index = torch.stack([sources, targets]) if edge_index is None else edge_index
+        store.edge_index = edge_index.to(store.edge_index.device)
+    for name in (name for name in ADJACENCIES if name in store):
+        size, step = tuple(len(_part(out, "node", end)) for end in ends_of(key)), -1 if name == "adj_t" else 1
+        store[name] = _adjacency(store[name], *(sources, targets)[::step], ids, size[::step])
+    if "e_id" not in store:
+        store.e_id = ids
+    store.num_sampled_edges = _part(out, "num_sampled_edges", key)
+    if (original := _part(out, "orig_row", key)) is not None:
+        store._orig_edge_index = torch.stack([original, _part(out, "orig_col", key)])
+
+
+def _storage(data: AnyData, key: Key) -> Any:
+    return data.stores[0] if key is None else data[key]
+
+
+def _sliced_dim(data: AnyData, attribute: Attribute) -> Any:
+    key, name, _ = attribute
+    return data.__cat_dim__(name, store_of(data, key)[name], _storage(data, key))
 
 
 def _is_plain(value: object) -> bool:
@@ -82,17 +139,17 @@ def _is_plain(value: object) -> bool:
     return value.numel() > 0 and value.is_contiguous() and value.stride(-1) == 1 and not value.is_complex()
 
 
-def _sliced(data: Data, name: str, of_edges: bool, out: SamplerOutput, pool: _native.BufferPool) -> object:
-    value, index = data[name], out.edge if of_edges else out.node
+def _sliced(data: AnyData, attribute: Attribute, index: Tensor | None, maker: _native.SubgraphMaker) -> object:
+    value = store_of(data, attribute.key)[attribute.name]
     if index is None:
         return None
-    if plain := as_plain(data, name, of_edges):
-        return plain.as_tensor(pool.gather(plain.table, index.long().contiguous().numpy()))
+    if plain := as_plain(data, attribute):
+        return plain.as_tensor(maker.pool_of(plain.pool).gather(plain.table, index.long().contiguous().numpy()))
     if isinstance(value, list | tuple):
         return [value[position] for position in index.tolist()]
     if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
         return value[index.numpy()]
-    dim = data.__cat_dim__(name, value, data._store)
+    dim = _sliced_dim(data, attribute)
     index, dim = index.to(getattr(value, "device", "cpu")), dim if isinstance(dim, int) else 0
     if isinstance(value, Tensor) and value.layout != torch.strided:
         return _sparse_slice(value, index, dim)
@@ -110,14 +167,19 @@ def _sparse_slice(value: Tensor, index: Tensor, dim: int) -> Tensor:
     return rows.to_sparse(layout=value.layout) if value.layout in (torch.sparse_csr, torch.sparse_csc) else rows
 
 
-def _adjacency(whole: Tensor | SparseTensor, out: SamplerOutput, transposed: bool) -> Tensor | SparseTensor:
-    """Returns the sample's adjacency in the form of `whole`: torch_sparse's, or one of torch's sparse layouts."""
-    size, (rows, columns) = (len(out.node),) * 2, (out.col, out.row) if transposed else (out.row, out.col)
+def _adjacency(
+    whole: Tensor | SparseTensor, rows: Tensor, columns: Tensor, ids: Tensor | None, size: tuple[int, ...]
+) -> Tensor | SparseTensor:
+    """Returns the sample's adjacency in the form of `whole`: torch_sparse's, or one of torch's sparse layouts.
+
+    Edges without `ids` have no values, or ones where the layout needs some.
+    """
     if not isinstance(whole, Tensor):
         values = whole.storage.value()
-        values = None if values is None else values[out.edge.to(values.device)].cpu()
+        values = None if values is None or ids is None else values[ids.to(values.device)].cpu()
         return type(whole)(row=rows, col=columns, value=values, sparse_sizes=size).to(whole.device())
     values = whole.values() if whole.layout == torch.sparse_csr else to_edge_index(whole)[1]
-    pairs, values = torch.stack([rows, columns]).to(values.device), values[out.edge.to(values.device)]
+    values = values.new_ones(len(rows)) if ids is None else values[ids.to(values.device)]
+    pairs = torch.stack([rows, columns]).to(values.device)
     sparse = torch.sparse_coo_tensor(pairs, values, (*size, *values.shape[1:]), check_invariants=False).coalesce()
     return sparse if whole.layout == torch.sparse_coo else sparse.to_sparse(layout=whole.layout)

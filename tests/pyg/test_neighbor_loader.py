@@ -245,7 +245,7 @@ def test_transforms():
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (HeteroData(), {}, "not supported"),
+        (HeteroData(), {}, "must be a node type"),
         ((None, None), {}, "not supported"),
         (graph([(0, 7)], 3), {}, "names node 7"),
         (graph([(0, 1)], 3, w=[-1.0]), {"weight_attr": "w"}, "at least 0"),
