@@ -1,7 +1,7 @@
 """The built-in graph models."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -13,6 +13,7 @@ from fast_trainer.models._activation import IDENTITY, Activation
 from fast_trainer.models._gpu_activation import OPEN
 from fast_trainer.models._gpu_fields import runs_kernels
 from fast_trainer.models._layers import BatchNorm, GatLayer, GcnLayer, GinLayer, Linear, SageLayer, SumLayer
+from fast_trainer.models._typed_gnns import TypedModel
 from fast_trainer.sampling._block import Block
 
 
@@ -49,6 +50,8 @@ class LayeredModel(nn.Module):
     def forward(self, x: Tensor, blocks: Sequence[Block]) -> Tensor:
         if len(blocks) != len(self.convs):
             raise InputError(f"The model has {len(self.convs)} layers, but there are {len(blocks)} fanouts.")
+        if isinstance(x, Mapping):
+            raise InputError("The batch is typed, but the model is not; build sage or gat with dataset=.")
         outputs = []
         for i, block in enumerate(blocks):
             x = self.layer(i, x, block)
@@ -56,7 +59,7 @@ class LayeredModel(nn.Module):
         return self.head(outputs)
 
 
-def hidden_and_dropout(model: LayeredModel) -> tuple[int, float]:
+def hidden_and_dropout(model: LayeredModel | TypedModel) -> tuple[int, float]:
     """Returns the hidden width and the dropout rate of a built-in model."""
     return model._hidden_channels, model._dropout.p
 
@@ -95,7 +98,8 @@ class _SummingStack(_PlainStack):
     def _can_defer(self, x: Tensor, blocks: Sequence[Block], activation: Activation) -> bool:
         """Subclasses and hooks may look at a layer's output, so they get it activated."""
         return (
-            runs_kernels(x)
+            isinstance(x, Tensor)
+            and runs_kernels(x)
             and runs_kernels(x, *self.parameters(), *(block.aggregate for block in blocks))
             and len(blocks) == len(self.convs)
             and 0 <= activation.dropout < 1

@@ -1,12 +1,16 @@
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fast_trainer.core._errors import InputError, first_line
+from fast_trainer.core._options import one_of
 from fast_trainer.core._registry import Registry
 
 if TYPE_CHECKING:
     import torch
+
+    from fast_trainer.data._dataset import Dataset
+    from fast_trainer.models._graph_shape import GraphShape
 
 ModelFactory = TypeVar("ModelFactory", bound=Callable[..., Any])
 
@@ -19,6 +23,7 @@ BUILT_IN_MODELS = {
     "sage-res-inception": "fast_trainer.models._gnns:SageResInception",
     "glass": "fast_trainer.models._gnns:Glass",
 }
+NODE_EMBEDDINGS = ("auto", "on", "off")
 _MODELS: Registry[Any] = Registry("model", BUILT_IN_MODELS)
 
 
@@ -29,23 +34,60 @@ def register_model(name: str) -> Callable[[ModelFactory], ModelFactory]:
 
 def build_model(
     name: str,
-    in_channels: int,
+    in_channels: int | Mapping[str, int],
     hidden_channels: int,
     out_channels: int,
     num_layers: int,
     *,
     dropout: float | None = None,
+    dataset: "Dataset | None" = None,
+    node_embeddings: str = "auto",
 ) -> "torch.nn.Module":
     """Builds a model by its name, `module:Class` or `file.py:Class`.
 
-    `dropout` goes only to a class that accepts it.
+    `dropout` goes only to a class that accepts it. With `dataset`, the model fits its types, times and edge features.
     """
+    from fast_trainer.data._dataset import data_of
+    from fast_trainer.models._graph_shape import GraphShape
+    from fast_trainer.models._typed_gnns import learn_rows_for
+
+    one_of(*NODE_EMBEDDINGS)("node_embeddings", node_embeddings)
+    data = None if dataset is None else data_of(dataset)
+    shape = None if data is None or data.is_plain else GraphShape.of(data, node_embeddings)
+    if shape is not None and in_channels != shape.in_channels:
+        raise InputError(f"in_channels is {in_channels}, but the dataset's is {shape.in_channels}.")
+    model = model_for(shape, name, in_channels, hidden_channels, out_channels, num_layers, dropout)
+    if data is not None:
+        learn_rows_for(model, data)
+    return model
+
+
+def model_for(
+    shape: "GraphShape | None",
+    name: str,
+    in_channels: int | Mapping[str, int],
+    hidden_channels: int,
+    out_channels: int,
+    num_layers: int,
+    dropout: float | None,
+) -> "torch.nn.Module":
+    """Builds a model for graphs of one shape. A plain graph has none."""
     import torch
+
+    from fast_trainer.models._typed_gnns import TYPED_MODELS
 
     factory = _MODELS.get(name)
     signature = inspect.signature(factory)
     sizes = (in_channels, hidden_channels, out_channels, num_layers)
-    options = {"dropout": dropout} if dropout is not None and _accepts_dropout(signature) else {}
+    options: dict[str, Any] = {"dropout": dropout} if dropout is not None and _accepts_dropout(signature) else {}
+    if shape is not None and name in TYPED_MODELS:
+        return TYPED_MODELS[name](shape, *sizes[1:], **options)
+    if name in BUILT_IN_MODELS and isinstance(in_channels, Mapping):
+        if name in TYPED_MODELS:
+            raise InputError(f"On a typed graph, {name} must know the relations; pass dataset= to build_model.")
+        raise InputError(f"The model {name} takes one node type and one relation; choose sage or gat.")
+    if shape is not None:
+        options |= {keyword: value for keyword, value in shape.keywords().items() if keyword in signature.parameters}
     try:
         signature.bind(*sizes, **options)
     except TypeError as error:

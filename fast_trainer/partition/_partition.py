@@ -33,7 +33,7 @@ def partition(dataset: Dataset, num_parts: int, out: Path, config: PartitionConf
             f"--parts is {num_parts}, but for {dataset.num_nodes:,} nodes it must be from 1 to "
             f"{min(dataset.num_nodes, _MOST_PARTS)}."
         )
-    sampling = with_defaults(SamplingConfig(fanouts=config.fanouts, batch_size=config.batch_size), data.examples)
+    sampling = with_defaults(SamplingConfig(fanouts=config.fanouts, batch_size=config.batch_size), data)
     workload = Workload(data=data, examples=data.examples.labelled("train"), sampling=sampling)
     with staged_dataset(out, overwrite) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
         verify_source(dataset)

@@ -1,13 +1,14 @@
 """The sampling options, and the defaults that `train`, `simulate` and `partition` share."""
 
 import dataclasses
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fast_trainer.core._options import boolean, check_options, one_of, option, whole
 from fast_trainer.sampling._fanouts import Fanouts, checked_fanouts
 
 if TYPE_CHECKING:
-    from fast_trainer.data._examples import Examples
+    from fast_trainer.data._examples import Defaults
+    from fast_trainer.data._graph_data import GraphData
 
 EPOCHS, HIDDEN = 30, 128
 FUSE = ("auto", "on", "off")
@@ -18,6 +19,8 @@ FUSE_HELP = "sum the outermost hop where its rows are stored: auto (where that i
 
 # A small graph would otherwise get too few updates to learn anything.
 _LEAST_STEPS, _LEAST_BATCH = 8, 32
+_TYPED_DEFAULTS: dict[str, Any] = {"fanouts": (10, 10)}
+_TIMED_DEFAULTS: dict[str, Any] = {"fanouts": (10, 5), "dropout": 0.2}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +30,8 @@ class SamplingConfig:
     fanouts: Fanouts | None = option(  # noqa: RUF009
         None,
         "neighbours drawn at each hop, from the seeds outwards, one a layer; -1 takes all; or by relation, as in "
-        "'{rates: [10, 5], rev_rates: [5, 5]}' (default: 15,10,5; subgraphs: 200)",
+        "'{rates: [10, 5], rev_rates: [5, 5]}' "
+        "(default: 15,10,5; typed: 10,10; with times: 10,5; subgraphs: 200)",
         checked_fanouts,
     )
     batch_size: int | None = option(
@@ -39,7 +43,7 @@ class SamplingConfig:
     labor: bool = option(False, "approximate: draw overlapping training neighbours (LABOR-0)", boolean)
     replay: bool = option(False, "sample one epoch, keep it in memory and repeat it", boolean)
     neighbours: str | None = option(
-        None, "with times, which of the visible edges are drawn: uniform or latest", one_of("uniform", "latest")
+        None, "with times, which visible edges are drawn: uniform or latest (default)", one_of("uniform", "latest")
     )
     freeze_at: str | None = option(
         None, "with times, hide all that is later from every example", lambda _, time: str(time), "TIME"
@@ -52,9 +56,19 @@ class SamplingConfig:
 Config = TypeVar("Config", bound=SamplingConfig)
 
 
-def with_defaults(config: Config, examples: "Examples") -> Config:
-    """Fills in the `fanouts` and `batch_size` that suit these examples."""
-    (fanouts, batch_size, _), num_training = examples.defaults, len(examples.labelled("train"))
+def defaults_of(data: "GraphData") -> "Defaults":
+    """Each hop multiplies by the relations, and examples with times share no work, so both get two hops."""
+    own = data.examples.defaults
+    if data.examples.marks_seeds or not (data.is_typed or data.clock):
+        return own
+    return own._replace(**(_TIMED_DEFAULTS if data.clock else _TYPED_DEFAULTS))
+
+
+def with_defaults(config: Config, data: "GraphData") -> Config:
+    """Fills in the `fanouts`, `batch_size` and `neighbours` that suit this data."""
+    (fanouts, batch_size, _), num_training = defaults_of(data), len(data.examples.labelled("train"))
     while batch_size > _LEAST_BATCH and num_training < _LEAST_STEPS * batch_size:
         batch_size //= 2
+    if config.neighbours is None and data.clock is not None:
+        config = dataclasses.replace(config, neighbours="uniform" if config.replace or config.weighted else "latest")
     return dataclasses.replace(config, fanouts=config.fanouts or fanouts, batch_size=config.batch_size or batch_size)

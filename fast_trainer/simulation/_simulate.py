@@ -92,7 +92,7 @@ def _workload(dataset: Dataset, config: SimulateConfig) -> Workload:
     examples = data.examples.labelled("train")
     if len(examples) == 0:
         raise InputError("The split train has no examples to train on; import the data with --random-split.")
-    sampling, num_ranks = with_defaults(config, data.examples), config.ranks or len(data.book)
+    sampling, num_ranks = with_defaults(config, data), config.ranks or len(data.book)
     return Workload(data=data, examples=examples, sampling=sampling, seed=config.seed, num_ranks=num_ranks)
 
 

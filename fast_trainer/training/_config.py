@@ -15,7 +15,6 @@ from fast_trainer.cache._names import (
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._options import (
     below_one,
-    fanout_list,
     flag_name,
     not_negative,
     one_of,
@@ -27,7 +26,7 @@ from fast_trainer.core._options import (
     whole,
 )
 from fast_trainer.models._pipeline_spec import checked_spec
-from fast_trainer.models._registry import BUILT_IN_MODELS
+from fast_trainer.models._registry import BUILT_IN_MODELS, NODE_EMBEDDINGS
 from fast_trainer.sampling._config import (
     FRACTION_HELP,
     FUSE,
@@ -36,12 +35,14 @@ from fast_trainer.sampling._config import (
     SAMPLER_HELP,
     SAMPLERS,
     SamplingConfig,
+    defaults_of,
     with_defaults,
 )
+from fast_trainer.sampling._fanouts import Fanouts, by_relation, checked_fanouts, depth_of
 from fast_trainer.training.loop._config import LoopConfig
 
 if TYPE_CHECKING:
-    from fast_trainer.data._examples import Examples
+    from fast_trainer.data._graph_data import GraphData
 
 INFERENCE = ("sampled", "layerwise")
 _EVALUATION_BATCHES_ON_GPU = 4
@@ -64,7 +65,15 @@ class TrainConfig(SamplingConfig, LoopConfig):
         None, "components in place of a model; see docs/custom.md", checked_spec, "YAML"
     )
     hidden: int = option(HIDDEN, "width of the hidden layers", whole(1, 1 << 20))
-    dropout: float | None = option(None, "share of hidden values dropped (default: 0.5; subgraphs: 0)", below_one, "P")
+    dropout: float | None = option(
+        None, "share of hidden values dropped (default: 0.5; with times: 0.2; subgraphs: 0)", below_one, "P"
+    )
+    node_embeddings: str = option(
+        "auto",
+        "sage and gat learn a row for each node of a type without features: auto (never with times), on or off",
+        one_of(*NODE_EMBEDDINGS),
+        "WHEN",
+    )
     pooling: str = option("sum", "how a subgraph's members are pooled: sum, mean or max", one_of("sum", "mean", "max"))
 
     class_weights: str | Sequence[float] | None = option(
@@ -74,11 +83,11 @@ class TrainConfig(SamplingConfig, LoopConfig):
         "W",
     )
 
-    valid_fanouts: Sequence[int] | None = option(None, "for validation (default: --fanouts)", fanout_list)
+    valid_fanouts: Fanouts | None = option(None, "for validation (default: --fanouts)", checked_fanouts)  # noqa: RUF009
     valid_batch_size: int | None = option(
         None, "for validation (default: --batch-size, times 4 if the GPU samples)", whole(1)
     )
-    test_fanouts: Sequence[int] | None = option(None, "for the final test (default: as validation)", fanout_list)
+    test_fanouts: Fanouts | None = option(None, "for the final test (default: as validation)", checked_fanouts)  # noqa: RUF009
     test_batch_size: int | None = option(None, "for the final test (default: as validation)", whole(1))
     test_inference: str = option(
         "sampled", "the final test: sampled, or layerwise over all neighbours", one_of(*INFERENCE), "HOW"
@@ -110,23 +119,29 @@ class TrainConfig(SamplingConfig, LoopConfig):
 class BatchShape:
     """The fanouts and the batch size of training, validation or the test."""
 
-    fanouts: Sequence[int]
+    fanouts: Fanouts
     batch_size: int
 
+    @property
+    def num_layers(self) -> int:
+        return depth_of(self.fanouts)
 
-def resolved(config: TrainConfig, examples: "Examples") -> TrainConfig:
+
+def resolved(config: TrainConfig, data: "GraphData") -> TrainConfig:
     """Fills in the defaults that depend on the dataset."""
-    dropout = examples.defaults.dropout if config.dropout is None else config.dropout
-    config = with_defaults(dataclasses.replace(config, dropout=dropout), examples)
+    dropout = defaults_of(data).dropout if config.dropout is None else config.dropout
+    config = with_defaults(dataclasses.replace(config, dropout=dropout), data)
     for name in ("valid_fanouts", "test_fanouts"):
-        check_depth(name, getattr(config, name), config)
+        check_fanouts(name, getattr(config, name), config, data)
     return config
 
 
-def check_depth(name: str, fanouts: Sequence[int] | None, config: TrainConfig) -> None:
-    num_layers = len(training_of(config).fanouts)
-    if fanouts is not None and len(fanouts) != num_layers:
-        raise InputError(f"{flag_name(name)} has {len(fanouts)} entries, but needs one for each layer: {num_layers}.")
+def check_fanouts(name: str, fanouts: Fanouts | None, config: TrainConfig, data: "GraphData") -> None:
+    if fanouts is None:
+        return
+    if (depth := depth_of(fanouts)) != (num_layers := training_of(config).num_layers):
+        raise InputError(f"{flag_name(name)} has {depth} entries, but needs one for each layer: {num_layers}.")
+    by_relation(fanouts, data.edge_sets)
 
 
 def training_of(config: TrainConfig) -> BatchShape:

@@ -9,7 +9,9 @@ from fast_trainer.cache._names import STRATEGIES, check_strategy
 from fast_trainer.cache._ranking import ranking_of
 from fast_trainer.core._devices import usable_device
 from fast_trainer.core._errors import InputError
+from fast_trainer.core._progress import note
 from fast_trainer.data._dataset import Dataset, check_dataset, data_of, fingerprint_of, path_of
+from fast_trainer.data._outline import outline_of
 from fast_trainer.data._splits import STANDARD_SPLITS
 from fast_trainer.distributed._job import ALONE, Job, current_job
 from fast_trainer.loading._building import LoadingOptions, check_gpu_sampler, open_stream
@@ -21,6 +23,7 @@ from fast_trainer.sampling._workload import Workload
 from fast_trainer.training._building import build_learner
 from fast_trainer.training._config import TrainConfig, final_test_of, resolved, training_of, validation_of
 from fast_trainer.training._graph_traits import traits_of
+from fast_trainer.training._model_fit import ignored_inputs, shape_for
 from fast_trainer.training._ranks import check_alike, check_launch
 from fast_trainer.training._stepping import obstacle_to_graphs, step_runner
 from fast_trainer.training.inference._evaluation import Scored, evaluate
@@ -35,18 +38,19 @@ from fast_trainer.training.run_folder._folder import RunRecord, TrialFolder, ver
 class GraphProblem:
     """Learning a dataset's labels from sampled neighbourhoods."""
 
-    def __init__(self, dataset: Dataset, config: TrainConfig) -> None:
+    def __init__(self, dataset: Dataset, config: TrainConfig, model: nn.Module | str | None = None) -> None:
         data = data_of(dataset)
         if data.examples.labels is None:
             raise InputError("The dataset has no labels, so there is nothing to train on; import it with labels.")
         check_dataset(dataset)
         self._dataset, self._labels = dataset, data.examples.labels
         self._examples = {name: data.examples.labelled(name) for name in STANDARD_SPLITS}
-        self.config = resolved(config, data.examples)
+        self.config = resolved(config, data)
         self.metric = config.select_by or TASK_TYPES[self._labels.task].metric_names[0]
         self._placed: LoadingOptions | None = None
         self._check_options()
         self._traits = traits_of(data)
+        self._shape = shape_for(self.config, data, model)
 
     def record(self) -> RunRecord:
         dataset, data = self._dataset, data_of(self._dataset)
@@ -61,6 +65,8 @@ class GraphProblem:
             task=self._labels.task,
             class_names=list(self._labels.names),
             graph=self._traits,
+            outline=outline_of(data),
+            shape=None if self._shape is None else self._shape.as_json(),
             versions=versions(),
         )
 
@@ -69,6 +75,8 @@ class GraphProblem:
 
     def check_ranks(self, job: Job) -> None:
         check_alike(job, self._dataset, self.config)
+        if job.is_leader and (ignored := ignored_inputs(self.config, data_of(self._dataset), self._shape)):
+            note(ignored)
         workload = self._workload(self.config.seed, job)
         if workload.fetches and self.config.cache not in STRATEGIES.names():
             ranking_of(self.config.cache, workload)  # A faulty strategy must fail before a run is overwritten.
@@ -83,7 +91,7 @@ class GraphProblem:
         obstacle_to_graphs(config, data_of(self._dataset), learner, current_job(), device)
         if config.test_inference == "layerwise":
             inference.check_layerwise()
-        inference.dry_run(self._examples["train"], len(training_of(config).fanouts))
+        inference.dry_run(self._examples["train"], training_of(config).num_layers)
 
     def training(self, learner: Learner, seed: int, device: torch.device) -> tuple[BatchStream, Validation]:
         config, job = self.config, current_job()
@@ -99,7 +107,7 @@ class GraphProblem:
     def test(self, learner: Learner, seed: int, device: torch.device, folder: TrialFolder) -> dict[str, Any]:
         config, inference = self.config, self._inference(learner, seed, device, self.config.progress)
         if config.test_inference == "layerwise":
-            chunks = inference.layerwise(self._examples["test"], len(training_of(config).fanouts), folder.path)
+            chunks = inference.layerwise(self._examples["test"], training_of(config).num_layers, folder.path)
         else:
             chunks = inference.sampled(self._evenly("test"), final_test_of(config, inference.options.sampler))()
         return self._scores(learner, chunks, lambda: None)

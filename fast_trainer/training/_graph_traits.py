@@ -6,12 +6,17 @@ import numpy as np
 
 from fast_trainer.data._graph import Graph
 from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import only
 
 _EDGES_TRIED = 1024
 
 
 def traits_of(data: GraphData) -> dict[str, Any]:
-    return {"two_way_share": _two_way_share(data.graph), "weighted": data.graph.weights is not None}
+    weighted = any(edges.weights is not None for edges in data.edge_sets.values())
+    shares = {"/".join(key): _two_way_share(edges) for key, edges in data.edge_sets.items() if key.source == key.target}
+    if data.is_typed:
+        return {"two_way_share": None, "two_way_shares": shares, "weighted": weighted}
+    return {"two_way_share": only(shares), "weighted": weighted}
 
 
 def differences(trained: dict[str, Any], given: dict[str, Any]) -> list[str]:
@@ -26,6 +31,11 @@ def differences(trained: dict[str, Any], given: dict[str, Any]) -> list[str]:
             else "the run was trained on a directed graph, but this dataset is undirected, which changes the scores; "
             "import it without --undirected"
         )
+    for relation, before in trained.get("two_way_shares", {}).items():
+        now = given.get("two_way_shares", {}).get(relation)
+        if None not in (before, now) and (before == 1) != (now == 1):
+            where = "the run's dataset" if before == 1 else "this dataset"
+            found.append(f"the relation {relation} is undirected only in {where}, which changes the scores")
     if trained["weighted"] != given["weighted"]:
         then, here = ("with", "none") if trained["weighted"] else ("without", "them")
         found.append(

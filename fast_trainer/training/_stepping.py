@@ -33,6 +33,7 @@ def obstacle_to_graphs(
         "this installation has no CUDA kernels": not has_kernels(device),
         "a memory budget plans each operator": config.memory_budget is not None,
         "subgraphs are pooled in shapes that vary": data.examples.marks_seeds,
+        "batches with types, times or edge features are not padded": not data.is_plain,
         "batch norm across ranks communicates inside the step": job.size > 1 and has_norm,
         "on several ranks, only built-in models are captured": job.size > 1 and config.model not in BUILT_IN_MODELS,
     }

@@ -14,6 +14,7 @@ from fast_trainer.models._gnns import LayeredModel, hidden_and_dropout
 from fast_trainer.models._pipeline import Pipeline
 from fast_trainer.models._pipeline_spec import PIPELINE, with_absolute_paths
 from fast_trainer.models._registry import BUILT_IN_MODELS
+from fast_trainer.models._typed_gnns import TYPED_MODELS, TypedModel
 from fast_trainer.training._config import TrainConfig
 from fast_trainer.training._graph_problem import GraphProblem
 from fast_trainer.training._problem import Problem
@@ -72,7 +73,7 @@ class Trainer:
 
 
 def _problem_of(data: Any, model: nn.Module | str | None, config: TrainConfig) -> Problem:
-    return GraphProblem(data, config) if isinstance(data, Dataset) else StreamProblem(data, model, config)
+    return GraphProblem(data, config, model) if isinstance(data, Dataset) else StreamProblem(data, model, config)
 
 
 def _with_model(config: TrainConfig, model: nn.Module | str | None) -> TrainConfig:
@@ -88,7 +89,8 @@ def _with_model(config: TrainConfig, model: nn.Module | str | None) -> TrainConf
         return dataclasses.replace(config, model=absolute_name(model or config.model))
     home, name = type(model).__module__.replace("__mp_main__", "__main__"), type(model).__qualname__
     for built_in, location in BUILT_IN_MODELS.items():
-        if location == f"{home}:{name}" and isinstance(model, LayeredModel):
+        is_same = location == f"{home}:{name}" or TYPED_MODELS.get(built_in) is type(model)
+        if is_same and isinstance(model, LayeredModel | TypedModel):
             hidden, dropout = hidden_and_dropout(model)
             return dataclasses.replace(config, model=built_in, hidden=hidden, dropout=dropout)
     if home.startswith(PLUGIN_PREFIX):

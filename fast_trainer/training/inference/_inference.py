@@ -17,6 +17,7 @@ from fast_trainer.core._errors import InputError, TrainingError
 from fast_trainer.core._files import scratch_folder
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._dataset import Dataset, data_of
+from fast_trainer.data._sets import only
 from fast_trainer.distributed._job import ALONE, Job, current_job
 from fast_trainer.loading._building import LoadingOptions, open_stream
 from fast_trainer.loading._placement import placed
@@ -32,6 +33,7 @@ from fast_trainer.training.objective._learner import Learner, embedding_among, h
 _COMPUTE_THREADS_PER_SAMPLER = 4
 _MOST_SAMPLER_THREADS = 8
 _MOST_BATCHES_QUEUED = 4
+_ALSO_IN_EVALUATION = ("weighted", "neighbours", "freeze_at")
 
 
 def loading_options(config: TrainConfig, device: torch.device) -> LoadingOptions:
@@ -98,7 +100,7 @@ class Inference:
     options: LoadingOptions
     progress: bool = False
     embeddings: bool = False
-    recode: Callable[[Tensor], Tensor] | None = None
+    recode: Callable[[Any], Any] | None = None
     """Turns this dataset's features into those that the model was trained on."""
 
     def placed_for(self, examples: np.ndarray, shape: BatchShape) -> "Inference":
@@ -118,15 +120,22 @@ class Inference:
         model: Any = self.learner.eval().model
         if len(examples) == 0:
             return
-        job = current_job()
+        job, data, done = current_job(), data_of(self.dataset), 0
         with scratch_folder(scratch_beside) as scratch:
-            layers = LayerwisePass(data_of(self.dataset), scratch, self.options, self._shows_bar, job)
-            for nodes, ranks, layer_outputs in layers.outputs(model, num_layers, examples, self.recode):
-                yield Chunk(nodes, ranks, self._head(model, layer_outputs) if job.rank in ranks else None)
+            layers = LayerwisePass(data, scratch, self.options, self._shows_bar, job)
+            for ranks, rows in layers.outputs(model, num_layers, data.examples.seed_nodes(examples), self.recode):
+                own = self._head(model, rows) if job.rank in ranks else None
+                yield Chunk(examples[done : done + len(ranks)], ranks, own)
+                done += len(ranks)
 
     def check_layerwise(self) -> None:
         if data_of(self.dataset).examples.marks_seeds:
             raise InputError("Subgraphs cannot be inferred layer-wise; sample them, with fanouts of -1 to be exact.")
+        if data_of(self.dataset).clock is not None:
+            raise InputError(
+                "With times, a node's rows depend on the example, so there is no layer-wise inference; "
+                "sample, with fanouts of -1 to be exact."
+            )
         if not has_layer_hooks(self.learner.model):
             raise InputError(
                 "Layer-wise inference needs the methods layer(i, x, block) and head(outputs), which "
@@ -136,10 +145,12 @@ class Inference:
     def dry_run(self, examples: np.ndarray, num_layers: int) -> None:
         """Checks the shape of the outputs, and gives lazy layers their sizes."""
         workload = self._workload(np.resize(examples[:2], 2), BatchShape([1] * num_layers, 2), ALONE)
-        options = replace(self.options, sampler="cpu")
+        options, data = replace(self.options, sampler="cpu"), data_of(self.dataset)
         (batch,) = open_stream(self.dataset, workload, ALONE, options, fuse=None, features=False).batches(0)
         # The rows may be on another machine, and their values do not matter.
-        x = torch.ones(len(batch.n_id), self.dataset.in_channels, device=batch.n_id.device)
+        n_id = batch.n_id if data.is_typed else {data.examples.node_set: batch.n_id}
+        ones = {name: torch.ones(len(ids), data.widths[name], device=ids.device) for name, ids in n_id.items()}
+        x: Any = ones if data.is_typed else only(ones)
         if self._fusion is not None:
             x = x[: batch.blocks[0].num_dst]
             batch.blocks[0] = with_aggregate(batch.blocks[0], x)
@@ -159,10 +170,11 @@ class Inference:
         return result
 
     def _workload(self, examples: np.ndarray, shape: BatchShape, job: Job) -> Workload:
+        kept = {name: getattr(self.config, name) for name in _ALSO_IN_EVALUATION}
         return Workload(
             data=data_of(self.dataset),
             examples=examples,
-            sampling=SamplingConfig(fanouts=shape.fanouts, batch_size=shape.batch_size, weighted=self.config.weighted),
+            sampling=SamplingConfig(fanouts=shape.fanouts, batch_size=shape.batch_size, **kept),
             seed=self.seed,
             shuffle=False,
             evaluation=True,

@@ -1,6 +1,6 @@
 """Exact inference, one layer at a time, in host memory that does not grow with the graph."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,19 +14,20 @@ from fast_trainer.cache._planner import FetchPlanner
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._book import RangePartitionBook
 from fast_trainer.core._devices import free_memory
+from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._kernels import is_gpu
 from fast_trainer.core._progress import progress_bar
 from fast_trainer.data._arrays import NpyWriter, offsets_of, rows_per_chunk
 from fast_trainer.data._examples import Seeds
 from fast_trainer.data._features import Features
 from fast_trainer.data._graph_data import GraphData
-from fast_trainer.data._sets import only
 from fast_trainer.distributed._job import Job
 from fast_trainer.features._device_rows import DeviceRows
 from fast_trainer.features._exchange import FeatureExchange
-from fast_trainer.features._remote import RemoteStore
+from fast_trainer.features._remote import Planner, RemoteStore
 from fast_trainer.features._store import FeatureStore
 from fast_trainer.loading._building import LoadingOptions, local_store, stream_of
+from fast_trainer.models._graph_shape import types_by_layer
 from fast_trainer.sampling._gpu import Gpu
 from fast_trainer.sampling._step import Hop, ListedSteps, Step
 
@@ -34,6 +35,8 @@ from fast_trainer.sampling._step import Hop, ListedSteps, Step
 _STEP_BYTES = 128 << 20
 _LEAST_ASSUMED_WIDTH = 256
 _MOST_STEPS_JOINED, _FREE_BYTES_PER_STEP_BYTE = 16, 32
+
+Table = np.ndarray | Tensor
 
 
 @dataclass(frozen=True)
@@ -47,37 +50,34 @@ class LayerwisePass:
     job: Job
 
     def outputs(
-        self, model: Any, num_layers: int, wanted: np.ndarray, recode: Callable[[Tensor], Tensor] | None
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, list[Tensor]]]:
-        """Yields chunks of `wanted`, each with its nodes' ranks and every layer's output for this rank's."""
-        job, inputs, book = self.job, only(self.data.model_inputs), self.data.book
-        owners = book.merged(job.size) if len(book) > 1 else RangePartitionBook.even(book.total, job.size)
-        own, ranks = owners[job.rank], owners.owners(wanted)
-        tables: list[np.ndarray | Tensor] = []
-        options, step_bytes = self.options, self._step_bytes()
-        for layer in range(num_layers):
-            # Nothing reads the last layer's output for other nodes.
-            nodes = wanted[ranks == job.rank] if layer == num_layers - 1 else np.arange(own.start, own.stop)
-            batches = self._batches(inputs, options, nodes, step_bytes)
-            tables.append(table := self._layer(model, layer, batches, len(nodes), None if layer else recode))
-            if isinstance(table, Tensor):
-                inputs = Features([], owners, table.shape[1], "float32")
-                resident, first = DeviceRows(table), self.options.resident
-                resident.uses_kernels &= first is None or only(first).uses_kernels
-                options = replace(self.options, resident={self.data.examples.node_set: resident})
-            else:
-                # The other ranks' parts are never read here.
-                inputs = Features([table] * job.size, owners, table.shape[1], "float32")
-                options = replace(self.options, sampler="cpu", resident=None)
+        self, model: Any, num_layers: int, wanted: np.ndarray, recode: Callable[[Any], Any] | None
+    ) -> Iterator[tuple[np.ndarray, list[Tensor]]]:
+        """For each chunk of `wanted` in turn, yields its nodes' ranks and every layer's output for this rank's."""
+        job, seed_type, step_bytes = self.job, self.data.examples.node_set, self._step_bytes()
+        own, ranks = self._owners(seed_type)[job.rank], self._owners(seed_type).owners(wanted)
+        inputs, options, tables = self.data.model_inputs, self.options, list[Table]()
+        for number, types in enumerate(types_by_layer(self.data.edge_sets, seed_type, num_layers)[1:]):
+            layer, computed = _Layer(model, number, recode), {}
+            for name in types:
+                # Nothing reads the last layer's output for other nodes.
+                rows = self._owners(name)[job.rank]
+                nodes = wanted[ranks == job.rank] if number == num_layers - 1 else np.arange(rows.start, rows.stop)
+                batches = self._batches(inputs, options, name, nodes, step_bytes)
+                computed[name] = self._table(layer, name, batches, len(nodes))
+            tables.append(computed[seed_type])
+            (inputs, options), recode = (
+                self._as_inputs(computed),
+                layer.with_empty_types if self.data.is_typed else None,
+            )
         step, done = rows_per_chunk(4 * sum(table.shape[1] for table in tables)) * (step_bytes // _STEP_BYTES), 0
         for start in range(0, len(wanted), step):
             chunk, chunk_ranks = wanted[start : start + step], ranks[start : start + step]
             places = chunk[chunk_ranks == job.rank] - own.start
             last = self._taken(tables[-1], np.arange(done, done + len(places)))
             done += len(places)
-            yield chunk, chunk_ranks, [*(self._taken(table, places) for table in tables[:-1]), last]
+            yield chunk_ranks, [*(self._taken(table, places) for table in tables[:-1]), last]
 
-    def _taken(self, table: np.ndarray | Tensor, places: np.ndarray) -> Tensor:
+    def _taken(self, table: Table, places: np.ndarray) -> Tensor:
         if isinstance(table, Tensor):
             return table.index_select(0, torch.from_numpy(places).to(table.device))
         return torch.from_numpy(table[places]).to(self.options.device)
@@ -89,27 +89,40 @@ class LayerwisePass:
         multiple = min(self.job.gather(free_memory(self.options.device) // (_FREE_BYTES_PER_STEP_BYTE * _STEP_BYTES)))
         return _STEP_BYTES * max(1, min(multiple, _MOST_STEPS_JOINED))
 
+    def _owners(self, node_set: str) -> RangePartitionBook:
+        book = self.data.node_sets[node_set].book
+        return book.merged(self.job.size) if len(book) > 1 else RangePartitionBook.even(book.total, self.job.size)
+
+    def _as_inputs(self, tables: dict[str, Table]) -> tuple[dict[str, Features], LoadingOptions]:
+        """The GPU samples the next layer only if it holds all of this one's output."""
+        inputs, resident, first = {}, {}, self.options.resident or {}
+        for name, table in tables.items():
+            if isinstance(table, Tensor):
+                resident[name] = DeviceRows(table)
+                resident[name].uses_kernels &= all(rows.uses_kernels for rows in first.values())
+            # The other ranks' parts are never read here.
+            parts = [] if isinstance(table, Tensor) else [table] * self.job.size
+            inputs[name] = Features(parts, self._owners(name), table.shape[1], "float32")
+        sampler = self.options.sampler if len(resident) == len(tables) else "cpu"
+        return inputs, replace(self.options, sampler=sampler, resident=resident or None)
+
     @torch.no_grad()
-    def _layer(
-        self,
-        model: Any,
-        layer: int,
-        batches: Generator[Batch, None, None],
-        num_nodes: int,
-        recode: Callable[[Tensor], Tensor] | None,
-    ) -> np.ndarray | Tensor:
-        """The layer's output, as a tensor on the GPU if it fits there, and else as a mapped file."""
+    def _table(self, layer: "_Layer", node_set: str, batches: Generator[Batch, None, None], num_nodes: int) -> Table:
+        """The layer's output for one type, as a tensor on the GPU if it fits there, and else as a mapped file."""
+        path = self.scratch / f"layer-{layer.number}-{list(self.data.node_sets).index(node_set)}.npy"
+        title = f"layer {layer.number + 1}" + (f", {node_set}" if self.data.is_typed else "")
         writer, kept, done = None, None, 0
-        with progress_bar(f"layer {layer + 1}", num_nodes, "node", disable=not self.progress) as bar, closing(batches):
+        with progress_bar(title, num_nodes, "node", disable=not self.progress) as bar, closing(batches):
             for batch in batches:
-                if count := batch.batch_size:
-                    rows = model.layer(layer, batch.x if recode is None else recode(batch.x), batch.blocks[0])[:count]
-                    if done == 0 and self._fits(4 * num_nodes * rows[0].numel()):
+                # A type may have no nodes, and then only the model knows its width.
+                if (count := batch.batch_size) or self.data.is_typed:
+                    rows = layer(batch, node_set)
+                    if done == 0 and count and self._fits(4 * num_nodes * rows[0].numel()):
                         kept = rows.new_empty(num_nodes, *rows.shape[1:], dtype=torch.float32)
                     if kept is not None:
                         kept[done : done + count] = rows
                     else:
-                        writer = writer or NpyWriter(self.scratch / f"layer-{layer}.npy", np.float32, rows.shape[1:])
+                        writer = writer or NpyWriter(path, np.float32, rows.shape[1:])
                         writer.append(rows.float().cpu().numpy())
                     done += count
                     bar.update(count)
@@ -125,31 +138,56 @@ class LayerwisePass:
         return is_gpu(self.options.device) and self.job.size == 1 and num_bytes < free_memory(self.options.device) // 2
 
     def _batches(
-        self, inputs: Features, options: LoadingOptions, nodes: np.ndarray, step_bytes: int
+        self, inputs: dict[str, Features], options: LoadingOptions, node_set: str, nodes: np.ndarray, step_bytes: int
     ) -> Generator[Batch, None, None]:
-        """`inputs` has no parts where all its rows are resident."""
-        job, data, book = self.job, self.data, inputs.book
-        fetches = job.size > 1 and len(book) > 1
-        parts = book.parts_of(job.rank, job.size) if fetches else range(len(inputs.parts))
+        """An entry of `inputs` has no parts where all its rows are resident."""
+        job, data = self.job, self.data
+        fetches = job.size > 1 and len(inputs[node_set].book) > 1
         # The steps are few and large, so a capture would gain nothing.
         gpu, options = Gpu(options.device) if options.sampler == "cuda" else None, replace(options, cuda_graph=False)
-        node_set = data.examples.node_set
-        host = local_store(node_set, inputs, parts, options, gpu)
-        store: FeatureStore = host
+        local = {}
+        for name, rows in inputs.items():
+            parts = rows.book.parts_of(job.rank, job.size) if fetches else range(len(rows.parts))
+            local[name] = local_store(name, rows, parts, options, gpu)
+        stores: dict[str, FeatureStore] = dict(local)
         if fetches:
-            exchange = FeatureExchange({node_set: inputs}, job, None, options.prefetch)
-            store = RemoteStore({node_set: host}, exchange, {node_set: FetchPlanner(book.merged(job.size), job.rank)})
-        chunks = list(self._chunks(nodes, inputs.width, step_bytes))
-        chunks += [nodes[:0]] * (max(job.gather(len(chunks))) - len(chunks))
+            exchange = FeatureExchange(inputs, job, None, options.prefetch)
+            planners: dict[str, Planner] = {name: FetchPlanner(self._owners(name), job.rank) for name in inputs}
+            stores = dict.fromkeys(inputs, RemoteStore(local, exchange, planners))
+        chunks = list(self._chunks(node_set, nodes, max(rows.width for rows in inputs.values()), step_bytes))
+        chunks += [nodes[:0]] * (max(1, *job.gather(len(chunks))) - len(chunks))
         hops = [dict.fromkeys(data.edge_sets, Hop(fanout=-1))]
         steps = [Step(Seeds.of_nodes(node_set, chunk), hops, 0, chunk, np.zeros_like(chunk)) for chunk in chunks]
-        return stream_of(data, ListedSteps(steps), 1, {node_set: store}, options, gpu).batches(0)
+        return stream_of(data, ListedSteps(steps), 1, stores, options, gpu).batches(0)
 
-    def _chunks(self, nodes: np.ndarray, width: int, step_bytes: int) -> Iterator[np.ndarray]:
+    def _chunks(self, node_set: str, nodes: np.ndarray, width: int, step_bytes: int) -> Iterator[np.ndarray]:
         most_rows = step_bytes // (4 * max(width, _LEAST_ASSUMED_WIDTH))
-        rows_before = offsets_of(self.data.graph.in_degrees(nodes) + 1)
+        degrees = (edges.in_degrees(nodes) for key, edges in self.data.edge_sets.items() if key.target == node_set)
+        rows_before = offsets_of(sum(degrees, np.ones(len(nodes), np.int64)))
         start = 0
         while start < len(nodes):
             stop = max(start + 1, int(np.searchsorted(rows_before, rows_before[start] + most_rows, "right")) - 1)
             yield nodes[start:stop]
             start = stop
+
+
+class _Layer:
+    """One layer of a model. `prepare` turns a batch's x into what the layer reads."""
+
+    def __init__(self, model: Any, number: int, prepare: Callable[[Any], Any] | None) -> None:
+        self.number, self._model, self._prepare = number, model, prepare
+        self._empty: dict[str, Tensor] = {}
+
+    def __call__(self, batch: Batch, node_set: str) -> Tensor:
+        x = batch.x if self._prepare is None else self._prepare(batch.x)
+        rows = self._model.layer(self.number, x, batch.blocks[0])
+        if isinstance(x, Mapping):
+            if not isinstance(rows, Mapping) or node_set not in rows:
+                raise InputError(f"On a typed graph, `layer` must return a dict with the rows of {shown(node_set)}.")
+            self._empty |= {name: values.new_empty(0, *values.shape[1:]) for name, values in rows.items()}
+            rows = rows[node_set]
+        return rows[: batch.batch_size]
+
+    def with_empty_types(self, x: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The types that cannot reach the seeds are not computed, but the next layer may expect an entry for each."""
+        return self._empty | x

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fast_trainer.core._devices import usable_device
-from fast_trainer.core._errors import InputError
+from fast_trainer.core._errors import InputError, shown
 from fast_trainer.core._files import check_file_target, remove_abandoned_copies, staged_file
 from fast_trainer.core._tensor_files import load_tensors
 from fast_trainer.data._arrays import NpyWriter, write_npy
@@ -22,15 +22,17 @@ from fast_trainer.distributed._job import current_job
 from fast_trainer.distributed._launch import launch, must_launch
 from fast_trainer.models._pipeline_spec import PIPELINE
 from fast_trainer.models._registry import BUILT_IN_MODELS
+from fast_trainer.models._typed_gnns import embeddings_of
 from fast_trainer.training._building import build_learner
-from fast_trainer.training._config import BatchShape, TrainConfig, check_depth, final_test_of
+from fast_trainer.training._config import BatchShape, TrainConfig, check_fanouts, final_test_of
 from fast_trainer.training._graph_traits import differences, traits_of
 from fast_trainer.training._model_size import within_memory
 from fast_trainer.training._ranks import check_alike, check_launch
 from fast_trainer.training.inference._inference import Chunk, Inference, Outputs, loading_options, merged_chunks
-from fast_trainer.training.inference._prediction_config import PredictConfig
+from fast_trainer.training.inference._prediction_config import NEVER, PredictConfig
 from fast_trainer.training.inference._prediction_table import TABLE_SUFFIXES, prediction_rows, table_writer
 from fast_trainer.training.inference._recoding import recoder
+from fast_trainer.training.inference._same_kind import check_same_kind
 from fast_trainer.training.loop._torch_state import torch_settings
 from fast_trainer.training.objective._learner import Learner
 from fast_trainer.training.run_folder._folder import IMAGES, STREAMS, RunFolder
@@ -71,12 +73,14 @@ class _Prediction:
             device_fraction=config.device_fraction,
             cache=config.cache,
             cache_size=config.cache_size,
+            freeze_at=None if config.freeze_at == NEVER else config.freeze_at or trained.freeze_at,
         )
-        check_depth("fanouts", config.fanouts, trained)
         if config.inference == "layerwise" and config.fanouts is not None:
             raise InputError("Layer-wise inference takes all neighbours; leave out --fanouts.")
         self.dataset = self._open_dataset()
         data = data_of(self.dataset)
+        check_same_kind(self._record, data, self.warnings)
+        check_fanouts("fanouts", config.fanouts, trained, data)
         if fingerprint_of(self.dataset) != self._record.fingerprint and (traits := self._training_traits()):
             self.warnings += differences(traits, traits_of(data))
         if config.split is None:
@@ -148,6 +152,7 @@ class _Prediction:
         recode = recoder(self._record, data_of(self.dataset), device, self.warnings)
         options, wants_embeddings = loading_options(self._trained, device), self._config.embeddings is not None
         learner = self._learner(weights, facts.get("probe"), device)
+        self._find_learned_rows(learner)
         return Inference(
             learner,
             self.dataset,
@@ -158,6 +163,15 @@ class _Prediction:
             wants_embeddings,
             recode,
         )
+
+    def _find_learned_rows(self, learner: Learner) -> None:
+        is_other = fingerprint_of(self.dataset) != self._record.fingerprint
+        for name, table in embeddings_of(learner.model).items():
+            nodes = data_of(self.dataset).node_sets[name]
+            if unknown := table.look_up(nodes):
+                self.warnings.append(f"{unknown:,} nodes of the type {shown(name)} are new, and so have no learned row")
+            if is_other and nodes.ids is None and nodes.original_index is None:
+                self.warnings.append(f"the type {shown(name)} has no ids, so its learned rows are matched by number")
 
     def _learner(self, weights: dict[str, Tensor], probe: dict[str, Any] | None, device: torch.device) -> Learner:
         """A module that was handed to Trainer ready-made may have another width than its config says."""
@@ -183,7 +197,7 @@ class _Prediction:
     def _chunks(self, inference: Inference, scratch_beside: Path) -> Iterable[Chunk]:
         config, shape = self._config, self._shape(inference.options.sampler)
         if (config.inference or ("sampled" if config.fanouts else self._trained.test_inference)) == "layerwise":
-            return inference.layerwise(self.examples, len(shape.fanouts), scratch_beside)
+            return inference.layerwise(self.examples, shape.num_layers, scratch_beside)
         chunks = inference.sampled(self.examples, shape)()
         return merged_chunks(chunks, _EXAMPLES_BETWEEN_READS) if inference.options.sampler == "cuda" else chunks
 

@@ -1,11 +1,9 @@
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fast_trainer.cache._names import CACHE_HELP, DEFAULT_CACHE, DEFAULT_SIZE, SIZE_HELP
 from fast_trainer.core._options import (
     boolean,
     check_options,
-    fanout_list,
     not_negative,
     one_of,
     option,
@@ -16,7 +14,10 @@ from fast_trainer.core._options import (
 )
 from fast_trainer.distributed._environment import DEFAULT_TIMEOUT, NPROC_HELP, TIMEOUT_HELP, timeout_seconds
 from fast_trainer.sampling._config import FRACTION_HELP, SAMPLER_HELP, SAMPLERS
+from fast_trainer.sampling._fanouts import Fanouts, checked_fanouts
 from fast_trainer.training._config import INFERENCE
+
+NEVER = "never"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +31,11 @@ class PredictConfig:
     inference: str | None = option(
         None, "sampled, or layerwise over all neighbours (default: as the run's test)", one_of(*INFERENCE), "HOW"
     )
-    fanouts: Sequence[int] | None = option(None, "for sampled inference (default: as the run's test)", fanout_list)
+    fanouts: Fanouts | None = option(None, "for sampled inference (default: as the run's test)", checked_fanouts)  # noqa: RUF009
     batch_size: int | None = option(None, "for sampled inference (default: as the run's test)", whole(1))
+    freeze_at: str | None = option(
+        None, f"hide all that is later from every example, or {NEVER} (default: as the run)", text, "TIME"
+    )
     nproc: int = option(1, NPROC_HELP, whole(1, 1024))
     timeout: float = option(DEFAULT_TIMEOUT, TIMEOUT_HELP, timeout_seconds, "SECONDS")
     cache: str = option(DEFAULT_CACHE, CACHE_HELP, text)

@@ -12,6 +12,7 @@ import pyarrow.parquet
 
 from fast_trainer.core._spreadsheets import FORMULA_START, PLAIN_NUMBER
 from fast_trainer.data._arrays import offsets_of
+from fast_trainer.data._examples import NodeExamples, RowExamples
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._texts import to_arrow
 
@@ -20,10 +21,7 @@ _BYTES_PER_WRITE = 32 << 20
 
 
 def prediction_rows(data: GraphData, examples: np.ndarray, scores: np.ndarray, task: str, names: list[str]) -> pa.Table:
-    ids = data.example_ids
-    columns = {
-        "id": pa.array(data.first_numbers(examples)) if ids is None else to_arrow(ids.take(examples)).cast(pa.string())
-    }
+    columns = _names_of(data, examples)
     if task == "regression" and len(names) == 1:
         return pa.table(columns | {"prediction": scores[:, 0]})
     if task == "regression":
@@ -36,6 +34,19 @@ def prediction_rows(data: GraphData, examples: np.ndarray, scores: np.ndarray, t
     else:
         columns["prediction"] = pa.array(names).take(scores.argmax(axis=1))
     return pa.table(columns | {f"score_{name}": values for name, values in zip(names, scores.T, strict=True)})
+
+
+def _names_of(data: GraphData, rows: np.ndarray) -> dict[str, pa.Array]:
+    """A row of a task table is named by its node's id and its time."""
+    examples, columns = data.examples, {}
+    if isinstance(examples, RowExamples):
+        if examples.times is not None and data.clock is not None:
+            times, places = np.unique(examples.times[rows], return_inverse=True)
+            columns["time"] = pa.array(map(data.clock.text, times.tolist()), pa.string()).take(places)
+        examples, rows = NodeExamples(), examples.nodes[rows]
+    if (ids := examples.ids(data.nodes)) is None:
+        return {"id": pa.array(examples.first_numbers(data.nodes, rows))} | columns
+    return {"id": to_arrow(ids.take(rows)).cast(pa.string())} | columns
 
 
 def _joined(texts: pa.Array, counts: np.ndarray) -> pa.Array:

@@ -1,4 +1,5 @@
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, first_line
 from fast_trainer.core._tensor_files import load_weights, uncompiled_name
+from fast_trainer.data._sets import PLAIN_NODES
 from fast_trainer.models._component import Component, restore_given_weights
 from fast_trainer.models._pipeline import Pipeline, compute_stream, is_loss
 from fast_trainer.models._pipeline_builder import OUTPUTS
@@ -60,9 +62,10 @@ def summed(values: Tensor, weight: Tensor | int) -> Tensor:
 class Learner(LossModule):
     """A graph model with its readout and its task. It maps a batch to a row of outputs for each example."""
 
-    def __init__(self, model: nn.Module, task: Task, readout: Readout) -> None:
+    def __init__(self, model: nn.Module, task: Task, readout: Readout, seed_type: str = PLAIN_NODES) -> None:
         super().__init__(model)
-        self.task, self.readout = task, readout
+        self.task, self.readout, self._seed_type = task, readout, seed_type
+        self._takes_ages = _names_ages(getattr(model, "_orig_mod", model).forward)
         self._model_width = task.num_outputs if readout.passes_outputs else None
 
     def forward(self, batch: Batch) -> Tensor:
@@ -92,9 +95,10 @@ class Learner(LossModule):
             return outputs, pooled
         hooks: Any = self.model
         x, layer_outputs = batch.x, []
+        ages = _ages_of(batch) if _names_ages(hooks.layer) else {}
         for i, block in enumerate(batch.blocks):
-            x = hooks.layer(i, x, block)
-            layer_outputs.append(x[: batch.batch_size])
+            x = hooks.layer(i, x, block, **ages)
+            layer_outputs.append(rows_of(x, self._seed_type)[: batch.batch_size])
         return outputs, embedding_among(layer_outputs, hooks.head(layer_outputs))
 
     def checked(self, outputs: Any, num_seeds: int) -> Tensor:
@@ -104,11 +108,32 @@ class Learner(LossModule):
         return (
             compute_stream(self.model, OUTPUTS, batch)
             if isinstance(self.model, Pipeline)
-            else self.model(batch.x, batch.blocks)
+            else self.model(batch.x, batch.blocks, **(_ages_of(batch) if self._takes_ages else {}))
         )
 
     def _pooled(self, batch: Batch, rows: Any) -> Tensor:
-        return self.readout.pool(_checked(rows, batch.blocks[-1].num_dst, self._model_width), batch)
+        if isinstance(batch.blocks[-1], Mapping):
+            rows = rows_of(rows, self._seed_type)
+            num_seeds = batch.batch_size if self.readout.passes_outputs else int(batch.seed_ptr[-1])
+        else:
+            num_seeds = batch.blocks[-1].num_dst
+        return self.readout.pool(_checked(rows, num_seeds, self._model_width), batch)
+
+
+def rows_of(outputs: Any, node_type: str) -> Any:
+    """A typed model may return the rows of all types, or just those of the seeds."""
+    return outputs.get(node_type, outputs) if isinstance(outputs, Mapping) else outputs
+
+
+def _names_ages(method: Callable[..., Any]) -> bool:
+    try:
+        return "node_age" in inspect.signature(method).parameters
+    except ValueError:  # A TorchScript method has no signature.
+        return False
+
+
+def _ages_of(batch: Batch) -> dict[str, Any]:
+    return {"node_age": batch.get("node_age")}
 
 
 def has_layer_hooks(model: nn.Module) -> bool:

@@ -15,7 +15,11 @@ from torch import Tensor, nn
 from fast_trainer.core._batch import Batch
 from fast_trainer.core._errors import InputError, first_line
 from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import EdgeType, NodeSet, only
+from fast_trainer.models._encoders import UNKNOWN_NODE
+from fast_trainer.models._graph_shape import EdgeShape, GraphShape
 from fast_trainer.models._node_embedding import NodeEmbedding
+from fast_trainer.models._typed_gnns import embeddings_of
 from fast_trainer.sampling._block import Block
 from fast_trainer.training.loop._torch_state import forked_rng, seed_torch
 
@@ -27,13 +31,14 @@ _CPU_TOLERANCE, _GPU_TOLERANCE = 2e-4, 1e-2
 class Probe:
     """A probe runs a learner on one fixed batch, which is the same for every dataset, device and number of ranks."""
 
-    def __init__(self, data: GraphData, model: nn.Module, in_channels: int, num_layers: int) -> None:
+    def __init__(
+        self, data: GraphData, model: nn.Module, in_channels: int, num_layers: int, shape: GraphShape | None = None
+    ) -> None:
         self._in_channels, self._num_layers, self._marks_seeds = in_channels, num_layers, data.examples.marks_seeds
-        self._num_edges = data.graph.num_edges
-        # A node's learned row follows its number before partitioning, so the batch has the first nodes in that order.
-        original = data.nodes.original_index
-        first = np.arange(min(_NODES, data.nodes.count)) if original is None else np.flatnonzero(original < _NODES)
-        self._nodes = np.resize(first if original is None else first[np.argsort(original[first])], _NODES)
+        self._data, self._shape = data, shape
+        # These tables find their rows by id, and another dataset may lack any given one.
+        unknown = dict.fromkeys(embeddings_of(model), np.full(_NODES, UNKNOWN_NODE))
+        self._nodes = {name: _first_nodes(nodes) for name, nodes in data.node_sets.items()} | unknown
         has_rows = any(isinstance(module, NodeEmbedding) for module in model.modules())
         self._ids = _hash_of_ids(data) if has_rows else None
 
@@ -74,22 +79,35 @@ class Probe:
                 module.training = mode
 
     def _batch(self) -> Batch:
-        n_id = torch.tensor(self._nodes, dtype=torch.int64)
+        data, shape, seed_type = self._data, self._shape, self._data.examples.node_set
+        n_id = {name: torch.tensor(nodes, dtype=torch.int64) for name, nodes in self._nodes.items()}
+        widths = {name: nodes.width for name, nodes in shape.nodes.items()} if shape else {seed_type: self._in_channels}
         # Values from 0 to 2 also suit a model that takes logarithms, or looks its features up in a table.
-        x = (_scattered(_NODES * self._in_channels, 0, 1009) / 504.5).float().view(_NODES, -1)
+        x = {name: _values(_NODES, width, number) for number, (name, width) in enumerate(widths.items())}
         seed_ptr = torch.tensor([0, 1, 3, _SEEDS]) if self._marks_seeds else torch.arange(_SEEDS + 1)
         if self._marks_seeds:
-            x[:, -1] = torch.arange(_NODES) < _SEEDS
-        blocks, size = [self._block(layer, n_id) for layer in range(self._num_layers)], len(seed_ptr) - 1
-        return Batch(n_id=n_id, x=x, seed_ptr=seed_ptr, batch_size=size, global_batch_size=size, blocks=blocks)
+            x[seed_type][:, -1] = torch.arange(_NODES) < _SEEDS
+        by_type = {"n_id": n_id, "x": x}
+        if shape is not None and data.clock is not None:
+            by_type["node_age"] = {name: _ages(_NODES, shape) * nodes.timed for name, nodes in shape.nodes.items()}
+        relations, size = shape.edges if shape else data.edge_sets, len(seed_ptr) - 1
+        layers = [
+            {key: self._block(layer, key, n_id[key.source], number) for number, key in enumerate(relations)}
+            for layer in range(self._num_layers)
+        ]
+        flat: Any = (lambda by_set: by_set) if data.is_typed else only
+        streams = {name: flat(values) for name, values in by_type.items()}
+        batch = Batch(**streams, seed_ptr=seed_ptr, batch_size=size, global_batch_size=size)
+        return batch.add(blocks=list(map(flat, layers)))
 
-    def _block(self, layer: int, n_id: Tensor) -> Block:
-        num_dst = _SEEDS if layer == self._num_layers - 1 else _NODES
+    def _block(self, layer: int, key: EdgeType, n_id: Tensor, number: int) -> Block:
+        num_dst = _NODES if layer < self._num_layers - 1 else _SEEDS * (key.target == self._data.examples.node_set)
+        shape, edges = self._shape, self._shape.edges[key] if self._shape else EdgeShape()
         drawn = (torch.arange(_NODES) + 2) % 5
         degrees = drawn * (1 + torch.arange(_NODES) % 3)
         indptr = torch.cat([drawn.new_zeros(1), drawn[:num_dst].cumsum(0)])
         num_edges = int(indptr[-1])
-        edge_ids = torch.arange(num_edges) % max(1, self._num_edges)
+        edge_ids = torch.arange(num_edges) % max(1, self._data.edge_sets[key].num_edges)
         extras = {
             "src_id": n_id,
             "src_degree": degrees,
@@ -97,10 +115,27 @@ class Probe:
             "e_id": edge_ids,
             "original_e_id": edge_ids,
             "edge_weight": (0.5 + _scattered(num_edges, layer, 7) / 4).float(),
+            "edge_attr": _values(num_edges, edges.width, number) if edges.width else None,
+            "edge_age": _ages(num_edges, shape) if shape and edges.timed else None,
             "gcn_norm": (degrees + 1).float().rsqrt(),
             "gcn_loop_weight": torch.ones(_NODES, dtype=torch.float32),
         }
-        return Block(indptr, _scattered(num_edges, layer, 1009) % _NODES, _NODES, extras)
+        return Block(indptr, _scattered(num_edges, layer + number, 1009) % _NODES, _NODES, extras)
+
+
+def _first_nodes(nodes: NodeSet) -> np.ndarray:
+    """A node's learned row follows its number before partitioning, so the batch has the first nodes in that order."""
+    original = nodes.original_index
+    first = np.arange(min(_NODES, nodes.count)) if original is None else np.flatnonzero(original < _NODES)
+    return np.resize(first if original is None else first[np.argsort(original[first])], _NODES)
+
+
+def _values(count: int, width: int, start: int) -> Tensor:
+    return (_scattered(count * width, start, 1009) / 504.5).float().view(count, width)
+
+
+def _ages(count: int, shape: GraphShape) -> Tensor:
+    return (_scattered(count, 0, 1009) / 1009).float() * shape.time_span
 
 
 def _scattered(count: int, start: int, modulus: int) -> Tensor:

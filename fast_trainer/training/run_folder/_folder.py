@@ -55,6 +55,10 @@ class RunRecord:
     """The settings of a CNN's plan that must stay the same when the run is resumed."""
     graph: dict[str, Any] | None = None
     """The traits of the training graph that change what a model computes. Older runs lack them."""
+    outline: dict[str, Any] | None = None
+    """The node sets and edge sets with their encodings, and the unit of time. None for a plain graph."""
+    shape: dict[str, Any] | None = None
+    """The `GraphShape` that the model was built for. None for a model of plain graphs."""
     members: dict[str, list[str]] | None = None
     """The torchrun processes that last worked on the run, with their workers."""
     versions: dict[str, str]

@@ -1,0 +1,137 @@
+"""What a model must know of a graph with types, times or edge features. A run stores it, to rebuild the model."""
+
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.data._arrays import row_chunks
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.data._sets import EdgeType, only
+from fast_trainer.data._times import NO_TIME
+
+# A table of embeddings has a dense gradient, so each of its rows costs time in every step.
+MOST_EMBEDDED_NODES = 50_000
+
+
+@dataclass(frozen=True)
+class NodeShape:
+    """What a batch holds for each node of one type."""
+
+    width: int
+    timed: bool = False
+    from_columns: bool = False
+    """Whether the features are a table's columns, and not an array that may already be an embedding."""
+    embedded: int = 0
+    """The number of nodes that have a learned row."""
+
+
+@dataclass(frozen=True)
+class EdgeShape:
+    """What a block holds for each edge of one relation."""
+
+    width: int = 0
+    timed: bool = False
+
+
+@dataclass(frozen=True)
+class GraphShape:
+    """The node types and relations, in the order in which the model numbers its weights."""
+
+    nodes: dict[str, NodeShape]
+    edges: dict[EdgeType, EdgeShape]
+    seed_type: str
+    time_span: float = 1.0
+    """The greatest age that training can meet. It is the unit in which the model reads ages."""
+
+    @classmethod
+    def of(cls, data: GraphData, node_embeddings: str = "auto") -> "GraphShape":
+        embedded = _embedded_types(data, node_embeddings)
+        nodes = {
+            name: NodeShape(
+                data.widths[name],
+                timed=nodes.times is not None,
+                from_columns=any(encoding["kind"] != "array" for encoding in nodes.encodings or ()),
+                embedded=nodes.count if name in embedded else 0,
+            )
+            for name, nodes in data.node_sets.items()
+        }
+        edges = {
+            key: EdgeShape(0 if edges.features is None else edges.features.width, edges.times is not None)
+            for key, edges in data.edge_sets.items()
+        }
+        return cls(nodes, edges, data.examples.node_set, _time_span(data))
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "GraphShape":
+        nodes = {name: NodeShape(**fields) for name, fields in stored["nodes"].items()}
+        edges = {EdgeType(*key): EdgeShape(**fields) for key, fields in stored["edges"]}
+        return cls(nodes, edges, stored["seed_type"], stored["time_span"])
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "nodes": {name: asdict(shape) for name, shape in self.nodes.items()},
+            "edges": [[list(key), asdict(shape)] for key, shape in self.edges.items()],
+            "seed_type": self.seed_type,
+            "time_span": self.time_span,
+        }
+
+    @property
+    def is_typed(self) -> bool:
+        return len(self.nodes) > 1 or len(self.edges) > 1
+
+    @property
+    def in_channels(self) -> int | dict[str, int]:
+        """As `Dataset.in_channels`."""
+        widths = {name: shape.width for name, shape in self.nodes.items()}
+        return widths if self.is_typed else widths[self.seed_type]
+
+    def keywords(self) -> dict[str, Any]:
+        """What a user's model gets beside its sizes, if its constructor names these."""
+        widths = {tuple(key): shape.width for key, shape in self.edges.items()}
+        edge_channels = widths if self.is_typed else only(widths)
+        return {"edge_types": list(widths), "edge_channels": edge_channels, "seed_type": self.seed_type}
+
+    def relations_into(self, target: str) -> list[EdgeType]:
+        return [key for key in self.edges if key.target == target]
+
+
+def types_by_layer(relations: Collection[EdgeType], seed_type: str, num_layers: int) -> list[list[str]]:
+    """The types whose rows can still reach the seeds: before each layer, and after the last. The nearest come first."""
+    reaching = [[seed_type]]
+    for _ in range(num_layers):
+        sources = (key.source for key in relations if key.target in reaching[0])
+        reaching.insert(0, list(dict.fromkeys([*reaching[0], *sources])))
+    return reaching
+
+
+def _embedded_types(data: GraphData, choice: str) -> set[str]:
+    """A learned row could carry what later examples taught it back to earlier ones, so times rule `auto` out."""
+    sources = {key.source for key in data.edge_sets}
+    bare = {name for name, nodes in data.node_sets.items() if nodes.features is None and name in sources}
+    if choice == "on" and not bare:
+        raise InputError("--node-embeddings is on, but every type that sends messages has features; choose auto.")
+    if choice != "auto":
+        return bare if choice == "on" else set()
+    if data.clock is not None or not data.is_typed:
+        return set()
+    small = {name for name in bare if data.node_sets[name].count <= MOST_EMBEDDED_NODES}
+    # An example's own row would just memorise its label, so its type comes last.
+    others = small - {data.examples.node_set}
+    has_features = any(each.features is not None for each in (*data.node_sets.values(), *data.edge_sets.values()))
+    return others if others or has_features else small
+
+
+def _time_span(data: GraphData) -> float:
+    """From the graph's first time to the last training example. Later rows cannot change it."""
+    if data.clock is None:
+        return 1.0
+    times, rows = data.examples.times, data.examples.splits.get("train", np.zeros(0, np.int64))
+    last = NO_TIME if times is None else int(times[rows].max(initial=NO_TIME))
+    first = last = data.clock.end if last == NO_TIME else last
+    for each in (*data.node_sets.values(), *data.edge_sets.values()):
+        for _, chunk in row_chunks(each.times) if each.times is not None else ():
+            first = int(chunk.min(initial=first, where=chunk != NO_TIME))
+    return (last - first) / data.clock.ticks_per_unit or 1.0

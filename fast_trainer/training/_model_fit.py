@@ -1,0 +1,56 @@
+"""Whether a run's model suits a graph with types, times or edge features."""
+
+from torch import nn
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.data._graph_data import GraphData
+from fast_trainer.models._gnns import LayeredModel
+from fast_trainer.models._graph_shape import GraphShape
+from fast_trainer.models._registry import BUILT_IN_MODELS
+from fast_trainer.models._typed_gnns import TYPED_MODELS, TypedModel, shape_of
+from fast_trainer.sampling._block import NO_GCN_TERMS
+from fast_trainer.training._config import TrainConfig
+
+
+def shape_for(config: TrainConfig, data: GraphData, given: nn.Module | str | None) -> GraphShape | None:
+    """The shape that the run's model is built for, or None for a model of plain graphs. Refuses what cannot work."""
+    name, module = config.model, getattr(given, "_orig_mod", given)
+    is_plain_model = name in BUILT_IN_MODELS and (name not in TYPED_MODELS or isinstance(module, LayeredModel))
+    if config.node_embeddings == "on" and (data.is_plain or is_plain_model or name not in TYPED_MODELS):
+        raise InputError(
+            "--node-embeddings on is for sage and gat on a graph with types, times or edge features; "
+            "elsewhere, use a pipeline with an embedding."
+        )
+    if isinstance(module, TypedModel):
+        if _inputs(shape := shape_of(module)) != _inputs(GraphShape.of(data)):
+            raise InputError("The model was built for a dataset with other types, widths or times; build it anew.")
+        return shape
+    if data.is_typed and is_plain_model:
+        cure = "build it with dataset=" if name in TYPED_MODELS else "choose sage or gat"
+        raise InputError(f"The model {name} takes one node type and one relation, but the dataset is typed; {cure}.")
+    if data.is_typed and _built_in_components(config):
+        raise InputError("A pipeline's built-in types take no typed graph; choose sage or gat, or your own model.")
+    if data.clock is not None and "gcn" in (name, *_built_in_components(config)):
+        raise InputError(NO_GCN_TERMS)
+    if data.is_plain or is_plain_model:
+        return None
+    return GraphShape.of(data, config.node_embeddings if name in TYPED_MODELS else "off")
+
+
+def ignored_inputs(config: TrainConfig, data: GraphData, shape: GraphShape | None) -> str | None:
+    """A note on what the dataset has and a built-in model does not read."""
+    in_pipeline = not BUILT_IN_MODELS.keys().isdisjoint(_built_in_components(config))
+    if data.is_plain or (shape is not None and not in_pipeline):
+        return None
+    inputs = {"edge features": data.graph.features is not None, "ages": data.clock is not None}
+    ignored = " and the ".join(name for name, is_there in inputs.items() if is_there)
+    subject = "a pipeline's built-in models ignore" if in_pipeline else f"this {config.model} model ignores"
+    return f"{subject} the {ignored}; --model sage and --model gat read them"
+
+
+def _built_in_components(config: TrainConfig) -> list[str]:
+    return [entry["type"] for entry in (config.pipeline or {}).values() if "type" in entry]
+
+
+def _inputs(shape: GraphShape) -> object:
+    return {name: (nodes.width, nodes.timed) for name, nodes in shape.nodes.items()}, shape.edges, shape.seed_type
