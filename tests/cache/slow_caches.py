@@ -28,3 +28,16 @@ def slow_misses(epochs, own, ranking, capacity, window):
                 ]
                 held = {node for _, _, node in sorted(keys)[:capacity]}
     return misses
+
+
+def slow_typed_vip(edges, counts, seeds, share, fanouts):
+    """`edges` and `fanouts` are by (source, name, target), and a node is (type, number)."""
+    p = {(name, node): share * ((name, node) in seeds) for name, count in counts.items() for node in range(count)}
+    for hop in zip(*(fanouts[key] for key in edges), strict=True):
+        absent = {node: 1 - chance for node, chance in p.items()}
+        for ((source, _, target), pairs), fanout in zip(edges.items(), hop, strict=True):
+            for u, v in pairs:
+                degree = sum(other == v for _, other in pairs)
+                absent[source, u] *= 1 - p[target, v] * (1 if fanout < 0 else min(1, fanout / degree))
+        p = {node: 1 - chance for node, chance in absent.items()}
+    return {name: [p[name, node] for node in range(count)] for name, count in counts.items()}

@@ -110,7 +110,11 @@ class _Loss(nn.Module):
         self.unused = nn.Parameter(next(learner.parameters()).new_zeros(1)) if may_skip_parameters else None
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.learner.loss(batch)
+        loss, weight = self.learner.loss(batch)
+        if self.unused is not None and batch.batch_size == 0 and not loss.requires_grad:
+            # The model has used none of its weights, but only a backward pass makes this rank join the sums.
+            loss = loss + 0 * self.unused.sum()
+        return loss, weight
 
 
 @dataclass
