@@ -15,6 +15,7 @@ namespace {
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kBytesAhead = 2048;
 constexpr int64_t kRowsLocatedTogether = 256;
+[[maybe_unused]] constexpr size_t kLeastStreamed = size_t{8} << 20;
 
 void copy_row(const std::byte* from, std::byte* to, int64_t bytes) { std::memcpy(to, from, bytes); }
 
@@ -36,6 +37,21 @@ FT_TARGET_AVX2 inline void copy_row_avx2(const std::byte* from, std::byte* to, i
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at),
                         _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
   }
+}
+
+// Writes past the caches, which saves reading each line first. Requires whole, aligned cache lines at `to`.
+FT_TARGET_AVX2 inline void stream_row_avx2(const std::byte* from, std::byte* to, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 32) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
+                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+  }
+}
+
+// Streaming pays for a result that outgrows the caches, on Intel's cores from Ice Lake on. On AMD's it was slower.
+bool should_stream(const Table& table, size_t num_rows, const std::byte* out, int64_t out_stride) {
+  static const bool is_faster = __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512vbmi2");
+  const bool fills_lines = (table.row_bytes | out_stride | reinterpret_cast<intptr_t>(out)) % kCacheLine == 0;
+  return is_faster && fills_lines && table.widening == Widening::kNone && num_rows * out_stride >= kLeastStreamed;
 }
 
 template <Widening widening>
@@ -90,6 +106,10 @@ void gather(const Table& table, std::span<const int64_t> rows, std::byte* out, i
             const StopFlag& stop) {
   if (table.row_bytes == 0) return;
 #if FT_X86
+  if (use_avx2() && should_stream(table, rows.size(), out, out_stride)) {
+    dispatch([&] { gather_with<stream_row_avx2>(table, rows, out, out_stride, stop); });
+    return _mm_sfence();
+  }
   if (use_avx2() && table.row_bytes >= 32) {
     return dispatch([&] {
       switch (table.widening) {

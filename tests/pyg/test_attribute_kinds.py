@@ -46,3 +46,10 @@ def test_sparse_attributes_give_their_rows(layout):
             assert torch.equal(batch.x.to_dense(), dense[batch.n_id])
             assert torch.equal(batch.edge_attr.to_dense(), dense[batch.e_id])
             assert batch.x.layout == layout or layout == torch.sparse_bsr
+
+
+def test_a_result_larger_than_the_caches_holds_the_right_rows():
+    """Some processors write such a result with other instructions."""
+    data = Data(x=torch.randn(5000, 512), edge_index=torch.tensor([[0], [1]]))
+    (batch,) = NeighborLoader(data, [1], batch_size=5000, shuffle=True)
+    assert torch.equal(batch.x, data.x[batch.n_id])
