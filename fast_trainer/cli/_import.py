@@ -13,8 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="an edge table (CSV, TSV, text, Parquet, Excel); a Matrix Market, GraphML, GML, Pajek, MATLAB or .npz "
-        "file; an OGB, SubGNN, Elliptic2, SALIENT or SALIENT++ folder; "
+        help="an edge table (CSV, TSV, text, Parquet, Excel); a schema of several tables (.yaml); "
+        "a Matrix Market, GraphML, GML, Pajek, MATLAB or .npz file; "
+        "an OGB, SubGNN, Elliptic2, SALIENT or SALIENT++ folder; "
         "ogb:ogbn-arxiv, pyg:Planetoid/Cora, or synthetic:tiny, arxiv or products",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DATASET", help="the folder to write")

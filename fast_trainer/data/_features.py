@@ -152,6 +152,7 @@ class FeatureWriter:
     """None keeps float16 and makes all else float32."""
     fill: float | str | None
     """MEAN keeps the gaps, because the caller fills them once the splits are known."""
+    binarize: bool = False
 
     def write(self, chunks: Iterable[np.ndarray], locate: Locate, least_rows: int = 0) -> Features | None:
         """Adds rows of zeros up to `least_rows`, or rows of gaps if those are kept."""
@@ -182,6 +183,8 @@ class FeatureWriter:
             return self.write(rows, lambda row, column: f"{name}, row {row}, column {column} (from 0)", least_rows)
 
     def _stored(self, chunk: np.ndarray, dtype: str, first_row: int, locate: Locate) -> np.ndarray:
+        if self.binarize:
+            chunk = np.where(np.isfinite(chunk), chunk != 0, chunk)
         if self.fill not in (None, MEAN) and chunk.dtype.kind == "f":
             chunk = np.where(np.isfinite(chunk), chunk, np.float32(self.fill))
         stored = narrow(chunk, dtype)

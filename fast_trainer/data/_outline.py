@@ -22,4 +22,8 @@ def outline_of(data: GraphData) -> dict[str, Any] | None:
 
 
 def _features(holder: NodeSet | Graph) -> dict[str, Any]:
-    return {"num_features": holder.features.width if holder.features else 0, "feature_encodings": holder.encodings}
+    return {
+        "num_features": holder.features.width if holder.features else 0,
+        "feature_encodings": holder.encodings,
+        "timed": holder.times is not None,
+    }

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fast_trainer.core._errors import InputError
+from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._features import Encoding
 from fast_trainer.importers._columns import LONGEST_CATEGORY, MOST_CHOSEN_CATEGORIES, ColumnProfile
-from fast_trainer.importers._config import ImportConfig
 from fast_trainer.importers._encoders import Encoder
+from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._notations import (
     DATE_FORMATS,
     LIST_SEPARATORS,
@@ -20,6 +20,7 @@ from fast_trainer.importers._notations import (
     as_items,
     as_vectors,
 )
+from fast_trainer.importers._text_features import text_encoding
 from fast_trainer.importers.tables._cells import as_texts
 from fast_trainer.importers.tables._table import Table
 
@@ -79,9 +80,10 @@ class ColumnChoice:
     """A column choice reads a column in the first pass, and then gives its encoder."""
 
     def __init__(
-        self, table: Table, position: int, config: ImportConfig, named: str | None = None, like: Encoding | None = None
+        self, table: Table, position: int, job: ImportJob, named: str | None = None, like: Encoding | None = None
     ) -> None:
-        """`named` is `category` or `list` if an option says so. `like` is the encoding to follow."""
+        """`named` is `category`, `list` or `text` if an option says so. `like` is the encoding to follow."""
+        config, self._words_are_gaps = job.config, job.in_schema
         self.position, self._table, self._config, self._named, self._like = position, table, config, named, like
         self.kind: str | None = like["kind"] if like else named
         """What the cells look like, or None before that is judged. Without an option they are not read that way."""
@@ -108,7 +110,7 @@ class ColumnChoice:
             self._notations.add(column, lines)
         elif kind == "vector":
             self._width = len(as_vectors(self._table, self.position, column, lines, self._width))
-        else:
+        elif kind != "text":
             if kind == "list":
                 self._items.add(column)
             if not is_nested and self._like is None and self._named != "list":
@@ -123,9 +125,21 @@ class ColumnChoice:
             notation = self._notations.chosen(like.get("format") or like.get("decimal"))
         elif self.kind == "list":
             notation = like.get("separator") or self._items.separator
+        elif self.kind == "text":
+            notation = self._text_model()
         encoding = like or self._encoding(notation)
         name = {"column": self._table.names[self.position].casefold()}
-        return Encoder(self._table, self.position, name | encoding, notation) if encoding else None
+        return (
+            Encoder(self._table, self.position, name | encoding, notation, self._words_are_gaps) if encoding else None
+        )
+
+    def _text_model(self) -> str | None:
+        """With `--like`, the option can only say where that dataset's model is now."""
+        given = self._config.text_model
+        if self._like is not None and ("model" in self._like) != (given is not None):
+            stored = f"the model {shown(self._like['model'])}; name it in" if given is None else "no model; leave out"
+            raise InputError(f"{self._place()} was encoded for --like with {stored} --text-model.")
+        return given
 
     def _encoding(self, notation: str | None) -> Encoding | None:
         """Chooses the encoding. Statistics that must leave out the test rows are put in later."""
@@ -136,6 +150,8 @@ class ColumnChoice:
             if self.kind == "date":
                 return {"kind": "date", "format": proven}
             return {"kind": "amount", "unit": self._notations.unit or "", "decimal": proven}
+        if self._named == "text":
+            return text_encoding(notation)
         if self._width:
             return {"kind": "vector", "width": self._width}
         if self._named == "list":
@@ -145,7 +161,9 @@ class ColumnChoice:
         if items := counts.frequent():
             return {"kind": "list", "separator": notation} | items
         fill = 0.0 if config.fills_late or config.encode_all else config.fill_missing
-        if encoding := self._profile.encoding(config.standardize, None if fill is None else float(fill)):
+        if encoding := self._profile.encoding(
+            config.standardize, None if fill is None else float(fill), self._words_are_gaps
+        ):
             return encoding
         categories = self._categories.frequent()
         return categories and {"kind": "category"} | categories
@@ -163,7 +181,9 @@ class ColumnChoice:
         return f"{self._table.path}, column {self._table.label(self.position)}"
 
 
-def advice(table: Table, choices: Sequence[ColumnChoice], encodings: dict[int, Encoding], is_all_on: bool) -> list[str]:
+def advice(
+    table: Table, choices: Sequence[ColumnChoice], encodings: dict[int, Encoding], is_all_on: bool, offers_text: bool
+) -> list[str]:
     """Names the option that would make more of each column that was left out, or was taken for categories."""
     columns: dict[str, list[int]] = {}
     for choice in choices:
@@ -173,5 +193,9 @@ def advice(table: Table, choices: Sequence[ColumnChoice], encodings: dict[int, E
         elif kind == "list" and used != "list":
             columns.setdefault("--list-columns reads lists", []).append(choice.position)
         elif kind == "other" and used is None:
-            columns.setdefault("--categorical-columns reads any values as categories", []).append(choice.position)
+            cure = (
+                "--text-columns reads words, and " * offers_text
+                + "--categorical-columns reads any values as categories"
+            )
+            columns.setdefault(cure, []).append(choice.position)
     return [f"{cure}, as in {table.labels(positions)}" for cure, positions in columns.items()]

@@ -89,8 +89,11 @@ class ColumnProfile:
             self.values |= set(distinct[: most + 2].to_pylist()) - {""}
             self.values = self.values if len(self.values) <= most else None
 
-    def encoding(self, standardize: bool, fill: float | None) -> Encoding | None:
-        """Chooses how the column becomes features. Returns None for free text and for a column without values."""
+    def encoding(self, standardize: bool, fill: float | None, words_are_gaps: bool = False) -> Encoding | None:
+        """Chooses how the column becomes features. Returns None for free text and for a column without values.
+
+        With `words_are_gaps`, a column of mostly numbers may have words too. It must then be fitted later.
+        """
         table, name = self.table, {"column": self.table.names[self.position].casefold()}
         if self.is_categorical:
             if self.values is None:
@@ -101,6 +104,8 @@ class ColumnProfile:
             return name | {"kind": "category", "values": sorted(self.values)}
         if self.first_word is None and self.moments.count == 0:
             return None
+        if words_are_gaps and self.num_booleans < self.num_words < self.moments.count:
+            return name | {"kind": "number", "mean": 0.0, "scale": 1.0}
         if self.first_word is not None and self.num_booleans < self.num_words:
             self._check_is_text(*self.first_word)
             return name | {"kind": "category", "values": sorted(self.values or ())} if self._is_short() else None

@@ -34,8 +34,19 @@ def _fractions(name: str, value: Any) -> Sequence[float]:
     return tuple(value)
 
 
+def _two_times(name: str, value: Any) -> Sequence[str]:
+    if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != 2:
+        raise InputError(f"--split-times is {shown(value)}, but must be two times: the starts of valid and of test.")
+    return tuple(map(str, value))
+
+
+TYPED_OPTIONS = (
+    *("source_type", "target_type", "relation_column", "time_column", "edge_feature_columns", "split_times"),
+    "reverse",
+)
+"""With any of these options, an edge table is read as a schema of one entry."""
 EDGE_TABLE_OPTIONS = (
-    *("nodes", "features", "labels", "edge_header", "node_header"),
+    *("nodes", "features", "labels", "edge_header", "node_header", "text_columns", "text_model", *TYPED_OPTIONS),
     *(f"{role}_column" for role in ("id", "label", "split", "source", "target", "weight")),
 )
 """These options apply only when the source is an edge table."""
@@ -87,12 +98,29 @@ class ImportConfig:
     edge_header: bool | None = option(None, "whether the edge table has a header (default: judged)", boolean)
     node_header: bool | None = option(None, "whether the node table has a header (default: judged)", boolean)
 
+    source_type: str | None = option(None, "the type of the nodes at which edges start", text, "NAME")
+    target_type: str | None = option(None, "the type of the nodes at which edges end", text, "NAME")
+    relation_column: str | None = option(None, "each of its values makes a relation", text, "C")
+    reverse: bool | None = option(
+        None, "give each relation a reverse (default: with node types or --relation-column)", boolean
+    )
+    time_column: str | None = option(None, "dates or numbers, in the edge table, the node table or both", text, "C")
+    edge_feature_columns: str | None = option(None, "make these columns the edges' features", text, "C,C")
+    split_times: Sequence[str] | None = option(
+        None, "split by time: valid starts at T1, and test at T2", _two_times, "T1,T2"
+    )
+
     dangling: str = option(
         "error", "for an id that the nodes lack: error, drop or add", one_of("error", "drop", "add"), "RULE"
     )
     standardize: bool = option(True, "give numeric columns mean 0 and deviation 1", boolean)
     categorical_columns: str | None = option(None, "encode these columns as categories", text, "C,C")
     list_columns: str | None = option(None, "encode these columns as lists, such as a|b", text, "C,C")
+    text_columns: str | None = option(None, "encode these columns as text, by hashing their words", text, "C,C")
+    text_model: str | None = option(
+        None, "embed the text columns with this sentence-transformers model or folder", text, "NAME"
+    )
+    binarize: bool = option(False, "make every value in --features that is not 0 a 1", boolean)
     encode_all: bool = option(
         False, "also use dates, amounts, lists, vectors and many categories, and fill and flag gaps", boolean
     )
@@ -112,8 +140,12 @@ class ImportConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
-        if self.date_format is not None and not (self.encode_all or self.like):
-            raise InputError("--date-format needs --encode-all or --like.")
+        if self.random_split is not None and self.split_times is not None:
+            raise InputError("--random-split and --split-times each make the splits; keep one.")
+
+    @property
+    def feature_column_options(self) -> tuple[str | None, ...]:
+        return self.categorical_columns, self.ignore_columns, self.list_columns, self.text_columns
 
     @property
     def fills_late(self) -> bool:

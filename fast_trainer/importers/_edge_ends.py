@@ -72,17 +72,25 @@ def is_edge_header(row: Sequence[str]) -> bool:
     return bool(_short_triple(names) or (has_third and _pair_in(names, _NUMBERED)))
 
 
-def end_columns(table: Table, taken: Sequence[int], job: ImportJob) -> tuple[int, int]:
-    """Returns the source and target columns: those that the user chose, those named so, or else the first two."""
+def end_columns(
+    table: Table, taken: Sequence[int], job: ImportJob, end_names: Sequence[Sequence[str]] = ()
+) -> tuple[int, int]:
+    """Returns the source and target columns: those that the user chose, those named so, or else the first two.
+
+    `end_names` lists what the column of each end may be called, if the ends are of different types.
+    """
     source, target = job.config.source_column, job.config.target_column
     chosen = [
         None if wanted is None else table.column(wanted, flag)
         for wanted, flag in ((source, "--source-column"), (target, "--target-column"))
     ]
+    for end, names in enumerate(end_names):
+        if chosen[end] is None and (column := table.find(*map(plain_name, names))) not in (*chosen, *taken):
+            chosen[end] = column
     needed = chosen.count(None)
     named = _named_ends(table, job.warnings if needed == 2 else []) if table.has_header else None
     free = [column for column in named or range(len(table.names)) if column not in (*chosen, *taken)]
-    if len(free) > needed and (table.is_row_counter(free[0]) or (named and target is None)):
+    if len(free) > needed and (table.is_row_counter(free[0]) or (named and chosen[1] is None)):
         free.pop(0)
     if len(free) < needed or (chosen[0] == chosen[1] and source is not None):
         raise InputError(f"{table.path} needs a column for each end; check --source-column and --target-column.")

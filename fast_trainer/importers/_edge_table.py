@@ -1,17 +1,21 @@
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.data._arrays import NpyWriter, release_pages, row_chunks
-from fast_trainer.data._edge_sorter import KeptRows
 from fast_trainer.data._graph import Graph
 from fast_trainer.importers._edge_ends import end_columns, is_edge_header, name_different_things
+from fast_trainer.importers._edge_rows import EdgeRows, Renumbering, add_all
 from fast_trainer.importers._ids import IdIndex, id_cells
 from fast_trainer.importers._job import ImportJob
+from fast_trainer.importers._time_column import TimeColumn
 from fast_trainer.importers._unknown_ids import UnknownIds
 from fast_trainer.importers.tables._cells import numbers_only
 from fast_trainer.importers.tables._table import Chunk
+
+MOST_RELATIONS = 5000
 
 
 class EdgeTable:
@@ -20,57 +24,67 @@ class EdgeTable:
     It is read in two steps, `read` and `graph`, since node numbers are final only once all ids are known.
     """
 
-    def __init__(self, path: Path, index: IdIndex, job: ImportJob) -> None:
+    def __init__(
+        self, path: Path, indexes: tuple[IdIndex, IdIndex], job: ImportJob, end_names: Sequence[Sequence[str]] = ()
+    ) -> None:
+        """`indexes` has the ids of the sources and of the targets. `end_names` lists likely names of their columns."""
         config = job.config
-        self._index, self._job = index, job
-        self._table = table = job.open_table(
+        self._indexes, self._job = indexes, job
+        listed = [index for index in indexes if index.origin is not None]
+        roles = {"weight": config.weight_column, "relation": config.relation_column, "time": config.time_column}
+        described = (config.edge_feature_columns, *(config.feature_column_options if job.in_schema else ()))
+        self.table = table = job.open_table(
             path,
-            (config.source_column, config.target_column, config.weight_column),
+            (config.source_column, config.target_column, *roles.values(), *described),
             is_edge_header,
             header=config.edge_header,
             header_flag="edge-header",
-            is_known_id=None if index.origin is None else index.__contains__,
+            is_known_id=(lambda text: any(text in index for index in listed)) if listed else None,
             least_columns=2,
             holds="edges",
         )
-        self._weight = table.columns(config.weight_column, "--weight-column")[:1]
-        self._ends = end_columns(table, self._weight, job)
-        self.lowest_node = len(index)
+        self._roles = {role: table.columns(name, f"--{role}-column")[0] for role, name in roles.items() if name}
+        self._ends = end_columns(table, list(self._roles.values()), job, end_names)
+        self.lowest_node = len(indexes[0])
         """After `read`, no edge names a node that the index had before with a lower number than this."""
-        self._pairs = NpyWriter(job.scratch / "edge-pairs.npy", np.uint32, (2,))
-        self._rows = KeptRows(job.scratch)
-        self._weights = NpyWriter(job.scratch / "edge-pair-weights.npy", np.float32) if self._weight else None
+        self.rows = EdgeRows(job.scratch, "weight" in self._roles, "relation" in self._roles)
+        self.relations = IdIndex() if "relation" in self._roles else None
+        self.time = TimeColumn(table, self._roles["time"], job) if "time" in self._roles else None
+
+    @property
+    def taken(self) -> list[int]:
+        """These columns say what an edge joins, and when. They are no features."""
+        return [*self._ends, *self._roles.values()]
 
     def read(self) -> None:
-        table, job = self._table, self._job
-        unknown = UnknownIds(self._index, job.config.dangling, "edge(s)", other_cure=", and which columns are the ends")
-        for chunk in table.chunks([*self._ends, *self._weight]):
+        job = self._job
+        unknown = [
+            UnknownIds(index, job.config.dangling, "edge(s)", other_cure=", and which columns are the ends")
+            for index in dict.fromkeys(self._indexes)
+        ]
+        for chunk in self.table.chunks(self.taken):
             self._add(chunk, unknown)
-        roles = f"from {table.label(self._ends[0])} to {table.label(self._ends[1])}"
-        roles += f", weighted by {table.label(self._weight[0])}" if self._weight else ""
-        unused = [column for column in range(len(table.names)) if column not in (*self._ends, *self._weight)]
-        roles += f"; unused: {table.labels(unused)}" if unused else ""
-        job.notes.append(f"edges: {table.path} ({table.description()}): {roles}")
-        unknown.finish(job)
+        for each in unknown:
+            each.finish(job)
 
-    def graph(self, renumbered: np.ndarray | None) -> Graph:
-        weights = self._weights.finish() if self._weights else None
-        sorter = self._job.edge_sorter(weighted=weights is not None)
-        all_pairs = self._pairs.finish()
-        if name_different_things(self._table, self._ends):
-            self._warn_of_shared_ids(all_pairs)
-        for start, pairs in row_chunks(all_pairs):
-            sources, targets = (pairs if renumbered is None else renumbered[pairs]).T
-            rows = self._rows.positions(start, len(pairs))
-            sorter.add(sources, targets, None if weights is None else weights[start : start + len(pairs)].copy(), rows)
-            if weights is not None:
-                release_pages(weights)
-        return self._job.finish_graph(sorter, len(self._index))
+    def description(self) -> str:
+        table, words = self.table, {"weight": "weighted by", "relation": "relations in", "time": "times in"}
+        roles = [f"from {table.label(self._ends[0])} to {table.label(self._ends[1])}"]
+        roles += [f"{words[role]} {table.label(column)}" for role, column in self._roles.items()]
+        return f"edges: {table.path} ({table.description()}): {', '.join(roles)}"
 
-    def _warn_of_shared_ids(self, all_pairs: np.ndarray) -> None:
-        table, is_end = self._table, np.zeros((2, len(self._index)), bool)
-        for _, pairs in row_chunks(all_pairs):
-            is_end[0, pairs[:, 0]] = is_end[1, pairs[:, 1]] = True
+    def graph(self, renumbered: Renumbering) -> Graph:
+        """Returns the edges of a graph with one type of node and one relation."""
+        self.warn_of_shared_ids()
+        sorter = self._job.edge_sorter(weighted=self.rows.is_weighted)
+        return self._job.finish_graph(add_all(sorter, self.rows.chunks(renumbered, renumbered)), len(self._indexes[0]))
+
+    def warn_of_shared_ids(self) -> None:
+        if not name_different_things(self.table, self._ends):
+            return
+        table, is_end = self.table, np.zeros((2, len(self._indexes[0])), bool)
+        for edges in self.rows.chunks():
+            is_end[0, edges.sources] = is_end[1, edges.targets] = True
         if shared := np.count_nonzero(is_end.all(axis=0)):
             source, target = map(table.label, self._ends)
             self._job.warnings.append(
@@ -78,18 +92,39 @@ class EdgeTable:
                 "if these are different kinds of thing, name them with --source-type and --target-type"
             )
 
-    def _add(self, chunk: Chunk, unknown: UnknownIds) -> None:
-        table = self._table
+    def _add(self, chunk: Chunk, unknown: list[UnknownIds]) -> None:
+        pairs, kept = self._pairs(chunk, unknown)
+        self.lowest_node = int(pairs[kept].min(initial=self.lowest_node))
+        columns, cells = {"pairs": pairs}, dict(zip(self._roles, chunk.columns[2:], strict=True))
+        if "weight" in cells:
+            columns["weights"] = self._weights(cells["weight"], chunk.lines, kept)
+        if self.relations is not None:
+            names = id_cells(self.table, self._roles["relation"], cells["relation"], chunk.lines, "relation")
+            columns["relations"] = self.relations.add(names)
+            if len(self.relations) > MOST_RELATIONS:
+                raise InputError(f"{self.table.path} has over {MOST_RELATIONS:,} relations; check --relation-column.")
+        if self.time is not None:
+            self.time.add(cells["time"], chunk.lines)
+        self.rows.append(kept, **columns)
+
+    def _pairs(self, chunk: Chunk, unknown: list[UnknownIds]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the numbers of each row's ends, and a mask of the rows to keep."""
+        table = self.table
         ends = [id_cells(table, position, chunk.columns[i], chunk.lines) for i, position in enumerate(self._ends)]
-        numbers, kept = unknown.resolve(ends, table.places(chunk))
-        pairs = np.column_stack(numbers)[kept]
-        self.lowest_node = int(pairs.min(initial=self.lowest_node))
-        self._pairs.append(pairs)
-        self._rows.append(kept)
-        if self._weights is not None:
-            with np.errstate(over="ignore"):
-                weights = numbers_only(table, self._weight[0], chunk.columns[2], chunk.lines).astype(np.float32)
-            if (bad := ~np.isfinite(weights) & kept).any():
-                place = table.place(chunk.lines[np.argmax(bad)], self._weight[0])
-                raise InputError(f"{place}: the weight is empty or not finite; fill it, or delete the row.")
-            self._weights.append(weights[kept])
+        if len(unknown) == 1:
+            numbers, kept = unknown[0].resolve(ends, table.places(chunk))
+            return np.column_stack(numbers), kept
+        pairs, kept = np.zeros((len(chunk.lines), 2), np.int64), np.ones(len(chunk.lines), bool)
+        # The end that can drop a row goes first, so that a dropped row adds no node at its other end.
+        for end in sorted((0, 1), key=lambda end: self._indexes[end].origin is None):
+            rows, left = np.flatnonzero(kept), Chunk([ends[end]], chunk.lines).filter(kept)
+            (pairs[rows, end],), kept[rows] = unknown[end].resolve(left.columns, table.places(left))
+        return pairs, kept
+
+    def _weights(self, cells: pa.Array, lines: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            weights = numbers_only(self.table, self._roles["weight"], cells, lines).astype(np.float32)
+        if (bad := ~np.isfinite(weights) & kept).any():
+            place = self.table.place(lines[np.argmax(bad)], self._roles["weight"])
+            raise InputError(f"{place}: the weight is empty or not finite; fill it, or delete the row.")
+        return weights

@@ -8,8 +8,17 @@ import pyarrow.compute as pc
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._features import Encoding, encoded_width
-from fast_trainer.importers._notations import PARSERS, as_items, as_vectors
-from fast_trainer.importers.tables._cells import as_texts, numbers_only, without_zero_fractions
+from fast_trainer.importers._notations import PARSERS, are_amounts, as_items, as_vectors
+from fast_trainer.importers._text_features import text_features
+from fast_trainer.importers.tables._cells import (
+    NO_VALUE,
+    as_booleans,
+    as_numbers,
+    as_texts,
+    is_any_of,
+    numbers_only,
+    without_zero_fractions,
+)
 from fast_trainer.importers.tables._table import Table
 
 _MOST_UNSEEN_KEPT = 10
@@ -23,13 +32,16 @@ class Encoder:
     position: int
     encoding: Encoding
     notation: str | None = None
-    """The date format, decimal mark or separator in this table, which may differ from the stored one."""
+    """The date format, decimal mark, separator or text model for this table, which may differ from the stored one."""
+    words_are_gaps: bool = False
+    stray: tuple[int, str] | None = None
+    """The line and text of the first cell that could not be read, and was taken as a gap."""
     unseen: set[str] = field(default_factory=set)
     """Some values that were met, but that the encoding does not list."""
 
     @property
     def is_numeric(self) -> bool:
-        return "values" not in self.encoding
+        return "values" not in self.encoding and self.encoding["kind"] != "text"
 
     def numbers(self, column: pa.Array, lines: np.ndarray) -> np.ndarray:
         """Returns the numbers in a column before any scaling, as [numbers in a cell, rows]. Gaps are not finite."""
@@ -37,11 +49,30 @@ class Encoder:
         if kind == "vector":
             return as_vectors(self.table, self.position, column, lines, self.encoding["width"])
         if kind in PARSERS:
-            return PARSERS[kind](column, str(self.notation))[None]
-        return numbers_only(self.table, self.position, column, lines)[None]
+            numbers = PARSERS[kind](column, str(self.notation))
+        elif self.words_are_gaps:
+            numbers = numbers_only(self.table, self.position, self._without_words(column), lines)
+        else:
+            return numbers_only(self.table, self.position, column, lines)[None]
+        if self.stray is None and len(gaps := np.flatnonzero(np.isnan(numbers))):
+            texts = as_texts(column.take(gaps))
+            if (is_stray := ~is_any_of(texts, NO_VALUE)).any():
+                self.stray = (lines[gaps[is_stray][0]], texts[int(np.argmax(is_stray))].as_py())
+        return numbers[None]
+
+    def _without_words(self, column: pa.Array) -> pa.Array:
+        """Empties the cells that hold words. Numbers in another notation stay, to be refused."""
+        is_word = as_numbers(column, self.table.decimal)[1]
+        if not is_word.any():
+            return column
+        words = column.filter(is_word)
+        is_word[is_word] = np.isnan(as_booleans(words)) & ~are_amounts(words)
+        return pc.if_else(is_word, "", as_texts(column))
 
     def features(self, column: pa.Array, lines: np.ndarray, fill: float | None) -> np.ndarray:
         """Returns [encoded_width, rows]. `fill` is for the gaps of an encoding that stores no fill value."""
+        if self.encoding["kind"] == "text":
+            return text_features(column, self.encoding, self.notation)
         if not self.is_numeric:
             return self._indicators(column)
         encoding, numbers = self.encoding, self.numbers(column, lines)

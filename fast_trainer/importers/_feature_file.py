@@ -1,4 +1,4 @@
-"""The file of `--features`: an array or a table, with or without ids, or JSON lists of active columns."""
+"""The file of `--features`: a dense or sparse array, a table with or without ids, or JSON lists of active columns."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import pyarrow as pa
 from fast_trainer.core._errors import InputError, first_line, shown
 from fast_trainer.core._files import check_room
 from fast_trainer.data._arrays import NpyWriter, offsets_of, release_pages, rows_per_chunk
-from fast_trainer.data._features import MAX_FEATURES, Features, Locate, check_table
+from fast_trainer.data._features import MAX_FEATURES, Features, Locate, check_feature_count, check_table
 from fast_trainer.data._ragged import Ragged
 from fast_trainer.data._texts import ABSENT, to_arrow
 from fast_trainer.importers._id_columns import IdColumnFinder, names_an_id
@@ -59,6 +59,8 @@ class FeatureFile(NodeFile):
 
 
 def open_features(path: Path, job: ImportJob, ids: IdColumnFinder) -> FeatureFile:
+    if path.suffix.lower() == ".npz":
+        return _SparseFeatures(path, job)
     array = map_if_array(path, job.scratch)
     if array is not None:
         return _ArrayFeatures(path, array, job)
@@ -94,6 +96,52 @@ class _ArrayFeatures(FeatureFile):
         return self._in_node_order(
             self._array, index, lambda row, column: f"{self.path}, row {row}, column {column} (from 0)"
         )
+
+
+class _SparseFeatures(FeatureFile):
+    """This feature file is a SciPy sparse matrix with a row for each node."""
+
+    def __init__(self, path: Path, job: ImportJob) -> None:
+        import scipy.sparse
+
+        super().__init__(path, job)
+        if not path.is_file():
+            raise InputError(f"{path} does not exist.")
+        try:
+            matrix = scipy.sparse.load_npz(path)
+            if matrix.format in ("csr", "csc", "bsr"):
+                matrix.check_format(full_check=True)
+            self._matrix = matrix.tocsr()
+        except Exception as error:  # A damaged archive can fail in zipfile, zlib, NumPy or SciPy.
+            raise InputError(
+                f"{path} is not a sparse matrix from scipy.sparse.save_npz ({first_line(error)}); "
+                "save dense features as .npy."
+            ) from error
+        if self._matrix.ndim != 2 or self._matrix.dtype.kind not in "biuf":
+            raise InputError(f"{path} must hold a matrix of real numbers.")
+        check_feature_count(self._matrix.shape[1])
+
+    def count_rows(self) -> int:
+        return self._matrix.shape[0]
+
+    def features(self, index: IdIndex, num_listed: int) -> Features | None:
+        (num_rows, width), row_of_node = self._matrix.shape, np.full(len(index), ABSENT)
+        nodes = self._nodes_of_rows(index, num_rows, num_listed)
+        row_of_node[nodes[nodes != ABSENT]] = np.flatnonzero(nodes != ABSENT)
+        check_room(len(index) * width * 2, self._job.scratch, f"{self.path}, as {width:,} dense columns,")
+        self._job.notes.append(f"features: {self.path} (a sparse matrix), a row for each node")
+        return self._job.features.write(
+            self._dense(row_of_node),
+            lambda node, column: f"{self.path}, row {row_of_node[node]}, column {column} (from 0)",
+        )
+
+    def _dense(self, row_of_node: np.ndarray) -> Iterator[np.ndarray]:
+        step = rows_per_chunk(8 * self._matrix.shape[1])
+        for start in range(0, len(row_of_node), step):
+            rows = row_of_node[start : start + step]
+            dense = self._matrix[np.maximum(rows, 0)].toarray()
+            dense[rows == ABSENT] = 0
+            yield dense
 
 
 class _TableFeatures(FeatureFile):

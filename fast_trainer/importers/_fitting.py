@@ -1,7 +1,6 @@
 """Finishes the features once the splits are known, so that no statistic includes a test row."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._arrays import row_chunks
 from fast_trainer.data._examples import SubgraphExamples
-from fast_trainer.data._features import MEAN, Features, widen
+from fast_trainer.data._features import MEAN, Encoding, Features, FeatureWriter, widen
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.importers._encoders import no_stored_fill
 from fast_trainer.importers._job import ImportJob
@@ -51,27 +50,46 @@ def finish_features(data: GraphData, job: ImportJob) -> GraphData:
         return data
     if not config.fills_late:
         return data
-    features, template = data.nodes.features, Template.read(config.like) if config.like else None
+    features, encodings = filled_array(data.nodes.features, rows_outside_test(data), job)
+    return data if features is None else data.with_nodes(features=features, encodings=encodings)
+
+
+def filled_array(
+    features: Features | None, counted: np.ndarray, job: ImportJob, visible: np.ndarray | None = None
+) -> tuple[Features | None, list[Encoding] | None]:
+    """Fills the gaps in features that come from no table, with the means of the `counted` rows or as `--like` says.
+
+    In a schema, a last feature flags the rows with gaps, if any of the `visible` rows has one.
+    """
+    config, template = job.config, job.template
     if template is not None:
         _check_matches(template, features.width if features else 0)
     if features is None:
-        return data
+        return None, None
     if template is None:
-        means, counted = Means(features.width), rows_outside_test(data)
+        means, has_gaps = Means(features.width), False
         for start, rows in _chunks(features):
-            means.add(rows[counted[start : start + len(rows)]])
+            part = slice(start, start + len(rows))
+            means.add(rows[counted[part]])
+            has_gaps |= job.in_schema and visible is not None and not np.isfinite(rows[visible[part]]).all()
         encodings = [{"column": "", "kind": "array", "width": features.width, "fill": means.result()}]
-        job.notes.append("gaps in the features are filled with each column's mean outside the test split")
+        if has_gaps:
+            encodings[0]["flag"] = True
+            job.notes.append(f"gaps in {config.features} are filled with each column's mean, and flagged")
+        elif not job.in_schema:
+            job.notes.append("gaps in the features are filled with each column's mean outside the test split")
     else:
         encodings = template.encodings
-        job.warnings.append("--like takes these features by position; check that their columns are in the same order")
+        job.warn_once("--like takes these features by position; check that their columns are in the same order")
     fill: Any = encodings[0]["fill"] if encodings else None if config.fill_missing == MEAN else config.fill_missing
-    writer = replace(job.features, path=job.scratch / "filled.npy", dtype=features.dtype, fill=None)
-    filled = writer.write(_filled(_chunks(features), fill), _place)
+    writer = FeatureWriter(job.scratch / "filled.npy", features.dtype, None)
+    filled = writer.write(_filled(_chunks(features), fill, _is_flagged(encodings)), _place)
     assert filled is not None
-    return data.with_nodes(
-        features=Features.of(filled.part(0), filled.dtype, features.book), encodings=encodings or None
-    )
+    return Features.of(filled.part(0), filled.dtype, features.book), encodings or None
+
+
+def _is_flagged(encodings: list[Encoding]) -> bool:
+    return any(encoding.get("flag") for encoding in encodings)
 
 
 def _check_matches(template: Template, width: int) -> None:
@@ -80,9 +98,9 @@ def _check_matches(template: Template, width: int) -> None:
             f"The features of {template.path} come from columns such as {shown(template.columns[0]['column'])}; "
             "give a table that has them as --nodes, without --features."
         )
-    if width != template.width:
+    if width != (wanted := template.width - _is_flagged(template.encodings)):
         raise InputError(
-            f"{template.path} has {template.width} features, which come from no node table, but this import has "
+            f"{template.path} has {wanted} features, which come from no node table, but this import has "
             f"{width}; give the same ones, for example with --features."
         )
 
@@ -97,10 +115,13 @@ def _place(row: int, column: int) -> str:
     return f"Row {row}, column {column} (from 0) of the features"
 
 
-def _filled(chunks: Iterable[tuple[int, np.ndarray]], fill: list[float] | float | None) -> Iterator[np.ndarray]:
+def _filled(
+    chunks: Iterable[tuple[int, np.ndarray]], fill: list[float] | float | None, flags: bool
+) -> Iterator[np.ndarray]:
     for start, rows in chunks:
         is_gap = ~np.isfinite(rows)
         if fill is None and is_gap.any():
             row, column = np.argwhere(is_gap)[0]
             raise no_stored_fill(_place(start + row, column))
-        yield rows if fill is None else np.where(is_gap, np.asarray(fill, np.float32), rows)
+        filled = rows if fill is None else np.where(is_gap, np.asarray(fill, np.float32), rows)
+        yield np.column_stack([filled, is_gap.any(axis=1)]) if flags else filled

@@ -16,12 +16,12 @@ from fast_trainer.importers.tables._table import Table
 _IDS_PER_CHUNK = 1 << 20
 
 
-def id_cells(table: Table, position: int, column: pa.Array, lines: np.ndarray) -> pa.Array:
+def id_cells(table: Table, position: int, column: pa.Array, lines: np.ndarray, noun: str = "id") -> pa.Array:
     texts = as_texts(column)
     empty = mask_of(pc.equal(pc.binary_length(texts), 0))
     if empty.any():
         raise InputError(
-            f"{table.place(lines[np.argmax(empty)], position)}: the id is empty; fill it or delete the row."
+            f"{table.place(lines[np.argmax(empty)], position)}: the {noun} is empty; fill it or delete the row."
         )
     return texts
 
@@ -84,6 +84,9 @@ class IdIndex:
 
     def text(self, number: int) -> str:
         return shown(self._numbers.text(int(number)))
+
+    def texts(self) -> list[str]:
+        return [self._numbers.text(number) for number in range(len(self))]
 
     def add(self, texts: pa.Array) -> np.ndarray:
         if b"." not in (content := to_ragged(texts).values.tobytes()) and b"," not in content:

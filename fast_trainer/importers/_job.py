@@ -1,4 +1,5 @@
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from fast_trainer.data._features import MEAN, FeatureWriter
 from fast_trainer.data._graph import Graph
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.importers._config import DELIMITER_WORDS, ImportConfig
+from fast_trainer.importers._like import Precedent, Template
 from fast_trainer.importers.tables._encoding import find_encoding
 from fast_trainer.importers.tables._open import open_table
 from fast_trainer.importers.tables._table import Expectation, Table, is_position, plain_name
@@ -34,6 +36,18 @@ class ImportJob:
     warnings: list[str] = field(default_factory=list)
     after_splits: list[Callable[[GraphData], GraphData]] = field(default_factory=list)
     """Each of these adds features whose statistics must leave out the test rows."""
+    like: Precedent | None = None
+    template: Template | None = None
+    """What `like` says about the features of the table at hand."""
+    in_schema: bool = False
+    """A schema reads a database's exports, in which short rows and words among numbers mean gaps."""
+
+    def for_table(self, config: ImportConfig, template: Template | None = None) -> "ImportJob":
+        """Returns a job with its own scratch folder, which shares this one's messages."""
+        return replace(self, config=config, scratch=self.new_folder(), template=template)
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
 
     def with_options(self, **options: Any) -> "ImportJob":
         return replace(self, config=replace(self.config, **options))
@@ -54,7 +68,8 @@ class ImportJob:
             "decimal": self.config.decimal,
             "encoding": self.config.encoding,
             "sheet": self.config.sheet if expected.get("holds") == "edges" else None,
-            "warn": self._warn_once,
+            "warn": self.warn_once,
+            "pads_rows": self.in_schema,
         }
         expectation = Expectation(
             names_a_header=lambda row: is_header(row) or not names.isdisjoint(map(plain_name, row)),
@@ -66,17 +81,21 @@ class ImportJob:
         """Opens a text file that is no table, and decodes it as a table would be."""
         encoding = find_encoding(path, self.config.encoding)
         if warns and encoding.doubtful_line:
-            self._warn_once(encoding.warning(path))
+            self.warn_once(encoding.warning(path))
         return open_text(path, encoding)
 
-    def _warn_once(self, warning: str) -> None:
+    def note_once(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def warn_once(self, warning: str) -> None:
         if warning not in self.warnings:
             self.warnings.append(warning)
 
     @property
     def features(self) -> FeatureWriter:
         fill = MEAN if self.config.fills_late else self.config.fill_missing
-        return FeatureWriter(self.scratch / "features.npy", self.config.feature_dtype, fill)
+        return FeatureWriter(self.scratch / "features.npy", self.config.feature_dtype, fill, self.config.binarize)
 
     @property
     def download_root(self) -> Path:
@@ -94,8 +113,8 @@ class ImportJob:
     def edge_sorter(self, undirected: bool = False, weighted: bool = False) -> EdgeSorter:
         return EdgeSorter(self.scratch, undirected or self.config.undirected, weighted)
 
-    def finish_graph(self, sorter: EdgeSorter, num_nodes: int) -> Graph:
-        graph = sorter.finish(num_nodes)
+    def finish_graph(self, sorter: EdgeSorter, num_nodes: int, source_count: int | None = None) -> Graph:
+        graph = sorter.finish(num_nodes, source_count)
         if sorter.num_merged:
             summed = "" if graph.weights is None else ", and their weights added"
             self.notes.append(f"{sorter.num_merged:,} repeated or reversed edges were merged{summed}")

@@ -8,7 +8,7 @@ import xxhash
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._texts import first_occurrences
-from fast_trainer.importers._ids import IdIndex, id_cells
+from fast_trainer.importers._ids import IdIndex, counted_ids, id_cells
 from fast_trainer.importers.tables._cells import as_numbers, as_texts
 from fast_trainer.importers.tables._table import Chunk, Table, plain_name
 
@@ -18,7 +18,8 @@ _TOTALS = ("total", "totals", "grandtotal", "sum")
 class KeyedRows:
     """This reads a table and yields only the first row of each id. The first pass numbers the ids in row order."""
 
-    def __init__(self, table: Table, id_column: int) -> None:
+    def __init__(self, table: Table, id_column: int | None) -> None:
+        """Without an id column, the ids are the rows' numbers."""
         self.table, self.id_column, self.index = table, id_column, IdIndex()
         self.lines = np.zeros(0, np.int64)
         """The line of each id's first row, after the first pass."""
@@ -26,9 +27,12 @@ class KeyedRows:
 
     def first_pass(self, columns: Sequence[int]) -> Iterator[Chunk]:
         lines, repeated = [self.lines], [self._repeated]
-        for chunk in self.table.chunks([self.id_column, *columns]):
+        for chunk in self.table.chunks([self.id_column or 0, *columns]):
             count_before = len(self.index)
-            numbers = self.index.add(id_cells(self.table, self.id_column, chunk.columns[0], chunk.lines))
+            if self.id_column is None:
+                numbers = self.index.add(counted_ids(count_before, len(chunk.lines)))
+            else:
+                numbers = self.index.add(id_cells(self.table, self.id_column, chunk.columns[0], chunk.lines))
             is_first = first_occurrences(numbers, count_before)
             lines.append(chunk.lines[is_first])
             repeated.append(numbers[~is_first])
@@ -50,7 +54,7 @@ class KeyedRows:
         if len(self.index) and plain_name(last_id := self.index.text(len(self.index) - 1)) in _TOTALS:
             place = self.table.place(self.lines[-1])
             warnings.append(f"{place}: {last_id} counts as a node; delete the row if it sums the others")
-        if len(self._repeated) == 0:
+        if len(self._repeated) == 0 or self.id_column is None:
             return
         table, is_repeated = self.table, np.zeros(len(self.index), bool)
         is_repeated[self._repeated] = True

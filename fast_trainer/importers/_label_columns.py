@@ -153,7 +153,8 @@ def _are_quantities(values: np.ndarray, counts: np.ndarray) -> bool:
     return len(values) > _FEW_CLASSES and not are_codes
 
 
-def _class_order(name: str) -> tuple[int, float, str]:
+def name_order(name: str) -> tuple[int, float, str]:
+    """Sorts numbers by their value, and before words."""
     try:
         return (0, float(name.replace(",", ".")), name) if re.search(r"\d", name) else (1, 0, name)
     except ValueError:
@@ -165,14 +166,14 @@ def named_classes(written: Sequence[str | None], codes: np.ndarray, config: Impo
     booleans: dict[str, str] = {}
     if all(name is None or name.lower() in (*TRUE_WORDS, *FALSE_WORDS) for name in written):
         written = [name and booleans.setdefault(name.lower(), name) for name in written]
-    names = sorted({name for name in written if name is not None}, key=str.lower if booleans else _class_order)
+    names = sorted({name for name in written if name is not None}, key=str.lower if booleans else name_order)
     if not names:
         return None
     if config.positive_class is not None:
         if len(names) != 2 or config.positive_class not in names:
             raise InputError(f"--positive-class must be one of two classes, but the classes are {shown(names)}.")
         names.sort(key=lambda name: name == config.positive_class)
-    elif len(names) == 2 and not booleans and _class_order(names[0])[0]:
+    elif len(names) == 2 and not booleans and name_order(names[0])[0]:
         counts = [np.isin(codes, [i for i, text in enumerate(written) if text == name]).sum() for name in names]
         names = names[::-1] if counts[0] < _RARE_SHARE * sum(counts) else names
     number_of: dict[str | None, int] = {name: number for number, name in enumerate(names)}
@@ -199,7 +200,7 @@ def doubts_of_classes(labels: Labels | None, config: ImportConfig) -> Iterator[s
 def listed_labels(written: Sequence[str], codes: np.ndarray, separator: str) -> Labels | None:
     """Returns multilabel labels from cells that list the labels that apply. An empty cell means that none is known."""
     lists = [{name.strip() for name in re.split(separator, text)} - {""} for text in written]
-    names = sorted(set().union(*lists), key=_class_order)
+    names = sorted(set().union(*lists), key=name_order)
     if len(names) > MAX_LABELS:
         raise InputError(f"There are {len(names):,} distinct labels; the limit for multilabel is {MAX_LABELS:,}.")
     column_of = {name: column for column, name in enumerate(names)}

@@ -22,6 +22,8 @@ _DATE = (
     r"^(\d{4}-\d\d$|(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})"
     r"|\d\d?[ -]\pL{3,9}[ -](\d\d|\d{4})|\pL{3,9} \d\d?, \d{4})($|[ T]\d))"
 )
+ZONE = r":\d\d(\.\d+)? ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)$"
+"""This matches a time of day that ends with its zone."""
 _UNIT = r"[A-Z]{0,2}\p{Sc}|%|USD|EUR|GBP|JPY|CHF|CNY|INR|CAD|AUD"
 _SPACES = " \u00a0\u202f"
 _AMOUNT = (
@@ -61,7 +63,7 @@ def apparent_kind(column: pa.Array, decimal: str, date_format: str | None = None
     words = words if len(words) else column.filter(as_numbers(column, decimal)[1])[:_SAMPLE_CELLS]
     if len(words) == 0:
         return "other"
-    if _are_amounts(words).any() and _are_amounts(sample).mean() > 0.5:
+    if are_amounts(words).any() and are_amounts(sample).mean() > 0.5:
         return "amount"
     for kind, pattern, share in (("date", _DATE, 0.5), ("vector", _VECTOR, 0.5), ("list", r"[|;]|^\[", 0.1)):
         if pc.match_substring_regex(sample, pattern).true_count >= share * len(sample):
@@ -70,12 +72,33 @@ def apparent_kind(column: pa.Array, decimal: str, date_format: str | None = None
 
 
 def as_days(column: pa.Array, date_format: str) -> np.ndarray:
-    """Returns days since 1970 in UTC, or NaN for a cell that is not in this format. A time may follow the date."""
+    """Returns days since 1970 in UTC, or NaN for a cell that is not in this format."""
+    return (as_moments(column, date_format) - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+
+
+def as_times(column: pa.Array, date_format: str) -> np.ndarray:
+    """Reads the cells of a time column, which may also spell out their zone as UTC or GMT."""
+    if date_format != "ISO8601":
+        return as_moments(column, date_format)
+    texts = pc.replace_substring_regex(as_texts(column), r" ?(UTC|GMT)$", "Z")
+    moments, has_zone = np.empty(len(texts), "datetime64[us]"), mask_of(pc.match_substring_regex(texts, ZONE))
+    # Some versions of pandas give a time without a zone the zone of the one before it.
+    for rows, zone in ((has_zone, "UTC"), (~has_zone, None)):
+        try:
+            # Arrow is far faster, but knows only the strictest spellings.
+            moments[rows] = texts.filter(rows).cast(pa.timestamp("us", zone)).to_numpy()
+        except pa.ArrowInvalid:
+            moments[rows] = as_moments(texts.filter(rows), date_format)
+    return moments
+
+
+def as_moments(column: pa.Array, date_format: str) -> np.ndarray:
+    """Returns microseconds in UTC, or NaT for a cell that is not in this format. A time may follow the date."""
     import pandas as pd
 
     coded = as_texts(column).dictionary_encode()
     texts = coded.dictionary.to_numpy(zero_copy_only=False)
-    days = np.full(len(texts), np.nan)
+    exact = np.full(len(texts), "NaT", "datetime64[us]")
     # pandas would read the words `now` and `today` as dates.
     unread = mask_of(pc.match_substring_regex(coded.dictionary, r"\d")).copy()
     for time in _TIMES[: 1 if date_format == "ISO8601" or "%M" in date_format or "%H" in date_format else None]:
@@ -84,10 +107,9 @@ def as_days(column: pa.Array, date_format: str) -> np.ndarray:
                 moments = pd.to_datetime(texts[unread], format=date_format + time, errors="coerce", utc=True)
             except Exception as error:  # pandas lets the errors of its regular expressions through.
                 raise InputError(f"{shown(date_format)} is not a date format ({first_line(error)}).") from error
-            exact = moments.tz_localize(None).to_numpy().astype("datetime64[us]")
-            days[unread] = (exact - np.datetime64(0, "us")) / np.timedelta64(1, "D")
-            unread &= np.isnan(days)
-    return days[coded.indices.to_numpy()]
+            exact[unread] = moments.tz_localize(None).to_numpy().astype("datetime64[us]")
+            unread &= np.isnat(exact)
+    return exact[coded.indices.to_numpy()]
 
 
 def _amount_parts(column: pa.Array) -> dict[str, pa.Array]:
@@ -107,7 +129,7 @@ def as_amounts(column: pa.Array, decimal: str) -> np.ndarray:
     return np.where(opened != closed, np.nan, np.where(negative, -values, values))
 
 
-def _are_amounts(column: pa.Array) -> np.ndarray:
+def are_amounts(column: pa.Array) -> np.ndarray:
     return np.isfinite(as_amounts(column, ".")) | np.isfinite(as_amounts(column, ","))
 
 
@@ -151,7 +173,7 @@ def as_vectors(table: Table, position: int, column: pa.Array, lines: np.ndarray,
     return vectors.T
 
 
-PARSERS = {"date": as_days, "amount": as_amounts}
+PARSERS = {"date": as_days, "amount": as_amounts, "time": as_times}
 
 
 @dataclass
@@ -170,11 +192,12 @@ class Notations:
     _doubts: dict[tuple[str, str], tuple[int, str]] = field(default_factory=dict)
     """For two notations, the line and text of a cell that they read differently."""
 
-    def add(self, column: pa.Array, lines: np.ndarray) -> None:
+    def add(self, column: pa.Array, lines: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the values of the cells that are not empty, under each notation that still fits."""
         texts = _cells(column)
         texts, lines = texts.drop_null(), lines[mask_of(texts.is_valid())]
         if len(texts) == 0:
-            return
+            return {}
         # A few cells rule out most notations, which is far cheaper than failing on a whole chunk.
         for size in (min(8, len(texts)), len(texts)):
             read = {notation: PARSERS[self.kind](texts[:size], notation) for notation in self.fitting}
@@ -183,7 +206,7 @@ class Notations:
             self.fitting = [notation for notation, values in read.items() if not np.isnan(values).any()]
             if not self.fitting:
                 row = max(int(np.argmax(np.isnan(values))) for values in read.values())
-                what, flag = ("a date", "--date-format") if self.kind == "date" else ("an amount", "--decimal")
+                what, flag = ("an amount", "--decimal") if self.kind == "amount" else ("a date", "--date-format")
                 raise self._refusal(lines[row], texts[row].as_py(), f"is not {what} like the others", f"check {flag}")
         for one in self.fitting:
             for other in self.fitting:
@@ -191,6 +214,7 @@ class Notations:
                     self._doubts.setdefault((one, other), (lines[rows[0]], texts[rows[0]].as_py()))
         if self.kind == "amount":
             self._check_units(texts, lines, read[self.fitting[0]])
+        return {notation: read[notation] for notation in self.fitting}
 
     def chosen(self, preferred: str | None) -> str:
         """Returns the preferred notation if it fits, or else the only reading that the cells have."""
@@ -198,7 +222,7 @@ class Notations:
             return preferred
         for pair, (line, text) in self._doubts.items():
             if set(pair) <= set(self.fitting):
-                flag = "--date-format" if self.kind == "date" else "--decimal"
+                flag = "--decimal" if self.kind == "amount" else "--date-format"
                 raise InputError(
                     f"{self.table.place(line, self.position)}: {shown(text)} can be read in two ways; "
                     f"pass {flag} {shown(pair[0])} or {flag} {shown(pair[1])}."
@@ -219,7 +243,6 @@ class Notations:
             raise self._refusal(lines[row], texts[row].as_py(), problem, "convert it")
 
     def _refusal(self, line: int, text: str, problem: str, cure: str) -> InputError:
-        return InputError(
-            f"{self.table.place(line, self.position)}: {shown(text)} {problem}; correct it, {cure}, "
-            "or name the column in --categorical-columns or --ignore-columns."
-        )
+        other = "name the column in --categorical-columns or --ignore-columns"
+        cures = f"or {cure}" if self.kind == "time" else f"{cure}, or {other}"
+        return InputError(f"{self.table.place(line, self.position)}: {shown(text)} {problem}; correct it, {cures}.")

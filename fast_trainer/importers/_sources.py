@@ -12,10 +12,11 @@ from fast_trainer.core._options import flag_name
 from fast_trainer.data._format import staged_dataset, write_data
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._splits import DEFAULT_FRACTIONS, random_splits
-from fast_trainer.importers._config import EDGE_TABLE_OPTIONS, ImportConfig
+from fast_trainer.importers._config import EDGE_TABLE_OPTIONS, TYPED_OPTIONS, ImportConfig
 from fast_trainer.importers._fitting import finish_features
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._label_columns import doubts_of_classes
+from fast_trainer.importers._like import Precedent
 from fast_trainer.importers._npz import read_npz
 from fast_trainer.importers._ogb import is_ogb_folder, read_ogb_by_name, read_ogb_folder
 from fast_trainer.importers._pyg import read_pyg
@@ -26,6 +27,10 @@ from fast_trainer.importers._synthetic import read_synthetic
 from fast_trainer.importers._tables import read_tables
 from fast_trainer.importers.graph_files._as_tables import read_graph_file
 from fast_trainer.importers.graph_files._formats import graph_format
+from fast_trainer.importers.schemas._build import SchemaImport
+from fast_trainer.importers.schemas._from_flags import schema_of_flags
+from fast_trainer.importers.schemas._schema import Schema
+from fast_trainer.importers.schemas._schema_file import SCHEMA_SUFFIXES, read_schema_file
 
 _NAMED_SOURCES: dict[str, Callable[[str, ImportJob], GraphData]] = {
     "ogb": read_ogb_by_name,
@@ -47,37 +52,65 @@ def import_dataset(source: str, out: Path, config: ImportConfig, overwrite: bool
             raise InputError(f"{path} is inside {out}, which the import would replace; choose another --out.")
     read = _reader(source, config)
     with staged_dataset(out, overwrite) as folder:
-        job = ImportJob(config, folder / "scratch")
+        job = ImportJob(config, folder / "scratch", like=Precedent.read(config.like) if config.like else None)
         job.scratch.mkdir()
-        data = finish_features(_with_splits(read(job), job), job)
-        if data.nodes.count == 0:
-            raise InputError(f"{source} has no rows of data.")
+        data = read(job)
         data.check()
-        job.warnings += _doubts(data, config)
         write_data(data, folder)
         shutil.rmtree(job.scratch)
     return job
 
 
 def _reader(source: str, config: ImportConfig) -> Callable[[ImportJob], GraphData]:
+    path = Path(source)
+    if path.suffix.lower() in SCHEMA_SUFFIXES and path.is_file():
+        return partial(_read_schema, read_schema_file(path, config))
+    if config.date_format and not (
+        config.encode_all or config.like or config.time_column or config.edge_feature_columns
+    ):
+        raise InputError("--date-format needs --encode-all or --like, or a --time-column.")
+    reader, refused = _source_reader(source)
+    for option in refused:
+        if getattr(config, option) is not None:
+            raise InputError(f"{flag_name(option)} goes only with an edge table, which {source} is not.")
+    if any(getattr(config, option) is not None for option in TYPED_OPTIONS):
+        return lambda job: _read_schema(schema_of_flags(path, job), job)
+    return partial(_read_source, source, reader)
+
+
+def _source_reader(source: str) -> tuple[Callable[[ImportJob], GraphData], tuple[str, ...]]:
+    """Returns the reader of a source, and the options that it does not take."""
     scheme, colon, name = source.partition(":")
     path = Path(source)
     if colon and scheme in _NAMED_SOURCES:
-        reader = partial(_NAMED_SOURCES[scheme], name)
-    elif not path.exists():
+        return partial(_NAMED_SOURCES[scheme], name), EDGE_TABLE_OPTIONS
+    if not path.exists():
         raise InputError(f"{source} does not exist, and is not ogb:NAME, pyg:CLASS/NAME or synthetic:NAME.")
-    elif path.is_dir():
-        reader = partial(_folder_reader(path), path)
-    elif path.suffix.lower() == ".npz":
-        reader = partial(read_npz, path)
-    elif (form := graph_format(path)) is not None:
-        return partial(read_graph_file, path, form)
-    else:
-        return partial(read_tables, path)
-    for option in EDGE_TABLE_OPTIONS:
-        if getattr(config, option) is not None:
-            raise InputError(f"{flag_name(option)} goes only with an edge table, which {source} is not.")
-    return reader
+    if path.is_dir():
+        return partial(_folder_reader(path), path), EDGE_TABLE_OPTIONS
+    if path.suffix.lower() == ".npz":
+        return partial(read_npz, path), EDGE_TABLE_OPTIONS
+    if (form := graph_format(path)) is not None:
+        return partial(read_graph_file, path, form), TYPED_OPTIONS
+    return partial(read_tables, path), ()
+
+
+def _read_source(source: str, read: Callable[[ImportJob], GraphData], job: ImportJob) -> GraphData:
+    job.template = job.like.plain_template() if job.like else None
+    data = finish_features(_with_splits(read(job), job), job)
+    if data.nodes.count == 0:
+        raise InputError(f"{source} has no rows of data.")
+    job.warnings += _doubts(data, job.config)
+    return data
+
+
+def _read_schema(schema: Schema, job: ImportJob) -> GraphData:
+    job.in_schema = schema.path is not None
+    data = SchemaImport(schema, job).data()
+    job.warnings += _doubts(data, schema.examples.config)
+    for messages in (job.notes, job.warnings):
+        messages[:] = map(schema.reworded, dict.fromkeys(messages))
+    return data
 
 
 def _folder_reader(folder: Path) -> Callable[[Path, ImportJob], GraphData]:
@@ -94,7 +127,9 @@ def _doubts(data: GraphData, config: ImportConfig) -> Iterator[str]:
     if data.examples.labels is None and (config.label_column or config.labels):
         yield "every label is empty, so the dataset has none"
     yield from doubts_of_classes(data.examples.labels, config)
-    groups = {f"the column {shown(entry['column'])}": entry.get("values", ()) for entry in data.nodes.encodings or ()}
+    sets = (*data.node_sets.values(), *data.edge_sets.values())
+    encodings = [entry for each in sets for entry in each.encodings or ()]
+    groups = {f"the column {shown(entry['column'])}": entry.get("values", ()) for entry in encodings}
     for place, values in (groups | {"the labels": data.examples.labels.names if data.examples.labels else ()}).items():
         yield from doubts_of_spelling(pa.array(values, pa.large_string()), place)
 

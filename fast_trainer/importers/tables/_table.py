@@ -42,6 +42,8 @@ class Expectation:
     holds: str = "data"
     """What the table is for, such as `edges` or `nodes`. A workbook's sheet of that name is the one to read."""
     sheet: str | None = None
+    pads_rows: bool = False
+    """Whether a row may end early, below a header. Its last cells are then empty."""
     warn: Callable[[str], None] = lambda warning: None
 
 
@@ -126,11 +128,17 @@ class Table:
         raise InputError(f"{self.path} has no column {shown(wanted)} for {flag}; {known} (0 to {width - 1}).")
 
     def columns(self, wanted: str | None, flag: str) -> list[int]:
-        """Several columns, separated by commas."""
+        """Several columns, separated by commas. A name may hold commas too."""
         if wanted is None:
             return []
-        parts = [wanted] if wanted in self.names else wanted.split(",")
-        return list(dict.fromkeys(self.column(part, flag) for part in parts))
+        parts, found = wanted.split(","), []
+        with_commas = {name for name in self.names if "," in name}
+        while parts:
+            lengths = (name.count(",") + 1 for name in with_commas)
+            length = max((n for n in lengths if ",".join(parts[:n]) in with_commas), default=1)
+            found.append(self.column(",".join(parts[:length]), flag))
+            del parts[:length]
+        return list(dict.fromkeys(found))
 
 
 def is_position(text: str) -> bool:

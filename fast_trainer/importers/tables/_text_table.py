@@ -71,7 +71,7 @@ class TextTable(Table):
         self._header_line = head[layout.lines_before_data - 1] if self.has_header else None
         self._num_comments = sum(map(is_comment, head[: layout.lines_before_data]))
         self._num_later_comments = 0
-        self._is_checked = self._has_warned_of_quotes = False
+        self._is_checked = self._has_warned_of_quotes = self._has_short_rows = False
         if layout.header:
             self._check_quotes(layout.lines_before_data - "".join(layout.header).count("\n"), layout.header, ())
         if layout.doubtful_number:
@@ -183,10 +183,7 @@ class TextTable(Table):
             if len(cells) != width and (len(cells) < width or any(cells[width:])):
                 if cells[0].startswith(("#", "%")):
                     continue
-                raise InputError(
-                    f"{self.path}, line {line}: {len(cells)} cell(s), but the table has {width} columns; "
-                    "complete the row, or quote cells that hold the delimiter."
-                )
+                cells = self._padded(line, cells)
             if header is None or cells[0] != header[0] or cells[:width] != header:
                 if not self._is_checked and "\n" in "".join(cells):
                     self._check_quotes(line, cells, id_columns)
@@ -194,6 +191,18 @@ class TextTable(Table):
                 for kept, column in zip(cells_of_column, columns, strict=True):
                     kept.append(cells[column])
         return Chunk([pa.array(kept, pa.large_string()) for kept in cells_of_column], np.array(lines, np.int64))
+
+    def _padded(self, line: int, cells: list[str]) -> list[str]:
+        width = self._layout.width
+        problem = f"{self.path}, line {line}: {len(cells)} cell(s), but the table has {width} columns"
+        # Between spaces, the empty cell could be any.
+        may_pad = self._expected.pads_rows and self.has_header and self._layout.delimiter != WHITESPACE
+        if not (may_pad and 1 < len(cells) < width):
+            raise InputError(f"{problem}; complete the row, or quote cells that hold the delimiter.")
+        if not self._has_short_rows:
+            self._has_short_rows = True
+            self._expected.warn(f"{problem}; in this row and any like it, the last cells are taken as empty")
+        return cells + [""] * (width - len(cells))
 
     def _check_quotes(self, line: int, cells: list[str], id_columns: Sequence[int]) -> None:
         """Looks for rows that two stray quotes have made into one cell. Only text that is no id may mean that."""

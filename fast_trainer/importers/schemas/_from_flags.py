@@ -1,0 +1,86 @@
+"""Makes the schema that the flags for one edge table stand for."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.data._sets import PLAIN_EDGES, PLAIN_NODES
+from fast_trainer.importers._config import ImportConfig
+from fast_trainer.importers._edge_ends import is_edge_header
+from fast_trainer.importers._id_columns import id_column_of, names_an_id
+from fast_trainer.importers._job import ImportJob
+from fast_trainer.importers.schemas._schema import EdgeEntry, ExampleEntry, NodeEntry, Schema
+from fast_trainer.importers.tables._table import Table, is_position, plain_name
+
+_COLUMN_KINDS = ("categorical_columns", "list_columns", "text_columns")
+
+
+def schema_of_flags(path: Path, job: ImportJob) -> Schema:
+    config = job.config
+    if (config.source_type is None) != (config.target_type is None):
+        raise InputError("--source-type and --target-type go together; give both, even if they are the same.")
+    source, target = config.source_type or PLAIN_NODES, config.target_type or PLAIN_NODES
+    for_nodes, for_edges = _shared_out(config)
+    table = _node_table(job)
+    if table is not None and config.time_column and not is_position(config.time_column):
+        nodes_have_it = table.find(plain_name(config.time_column)) is not None
+        for_nodes = replace(for_nodes, time_column=config.time_column if nodes_have_it else None)
+        if nodes_have_it and _edge_table(path, job).find(plain_name(config.time_column)) is None:
+            for_edges = replace(for_edges, time_column=None)
+    described = source if source == target else _described_type(source, target, table, job)
+    nodes = {
+        name: NodeEntry(for_nodes if name == described else ImportConfig(like=config.like)) for name in (source, target)
+    }
+    edges = {PLAIN_EDGES.name: EdgeEntry(path, source, target, for_edges)}
+    return Schema(nodes, edges, ExampleEntry(described, replace(config, time_column=None)))
+
+
+def _shared_out(config: ImportConfig) -> tuple[ImportConfig, ImportConfig]:
+    """Returns the options for the nodes and for the edges. The edges' feature columns may be of any kind."""
+    of_edges = set(map(plain_name, (config.edge_feature_columns or "").split(",")))
+    for_nodes: dict = {"edge_feature_columns": None, "time_column": None, "reverse": None}
+    for_edges: dict = {"features": None, "binarize": False, "ignore_columns": None, "encode_all": True}
+    for option in _COLUMN_KINDS:
+        names = [name for name in (getattr(config, option) or "").split(",") if name]
+        for_nodes[option] = ",".join(name for name in names if plain_name(name) not in of_edges) or None
+        for_edges[option] = ",".join(name for name in names if plain_name(name) in of_edges) or None
+    if for_edges["text_columns"] and not for_nodes["text_columns"]:
+        for_nodes["text_model"] = None
+    if config.reverse is None:
+        for_edges["reverse"] = bool(config.source_type or config.relation_column)
+    return replace(config, **for_nodes), replace(config, **for_edges)
+
+
+def _node_table(job: ImportJob) -> Table | None:
+    config = job.config
+    if config.nodes is None:
+        return None
+    label_column = config.label_column if config.labels is None else None
+    named = (config.id_column, label_column, config.split_column, config.time_column, *config.feature_column_options)
+    return job.open_table(
+        Path(config.nodes), named, names_an_id, header=config.node_header, header_flag="node-header", holds="nodes"
+    )
+
+
+def _edge_table(path: Path, job: ImportJob) -> Table:
+    config = job.config
+    named = (config.source_column, config.target_column, config.time_column)
+    return job.open_table(path, named, is_edge_header, header=config.edge_header, least_columns=2, holds="edges")
+
+
+def _described_type(source: str, target: str, table: Table | None, job: ImportJob) -> str:
+    """Returns the type that the files of nodes are about: the one that their names point to, or else the source."""
+    config = job.config
+    files = [Path(file).name for file in (config.nodes, config.features, config.labels) if file]
+    id_name = table.names[id_column_of(table, config.id_column)] if table and table.has_header else config.id_column
+
+    def is_meant(node_type: str, end_column: str | None) -> bool:
+        if id_name and end_column and plain_name(id_name) == plain_name(end_column):
+            return True
+        return any(plain_name(name).startswith(plain_name(node_type)) for name in (id_name or "", *files))
+
+    is_target = is_meant(target, config.target_column) and not is_meant(source, config.source_column)
+    described = target if is_target else source
+    if files:
+        job.notes.append(f"the nodes in {', '.join(files)} are of the type {shown(described)}; if not, use a schema")
+    return described

@@ -1,0 +1,131 @@
+"""Turns edge tables and foreign keys into relations, each with its reverse."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fast_trainer.core._errors import InputError, shown
+from fast_trainer.data._arrays import release_pages, row_chunks, write_npy
+from fast_trainer.data._edge_sorter import EdgeSorter
+from fast_trainer.data._features import Encoding, Features
+from fast_trainer.data._graph import Graph
+from fast_trainer.data._sets import EdgeType
+from fast_trainer.importers._edge_rows import EdgeChunk, EdgeRows, add_all
+from fast_trainer.importers._edge_table import EdgeTable
+from fast_trainer.importers._job import ImportJob
+from fast_trainer.importers._label_columns import name_order
+from fast_trainer.importers._like import Precedent
+from fast_trainer.importers.schemas._node_type import NodeType
+from fast_trainer.importers.schemas._schema import Schema
+
+
+@dataclass(eq=False)
+class Links:
+    """The edges of one edge table or foreign key. Their times and features are by row, and relations share them."""
+
+    key: str
+    """Where the schema declares them."""
+    name: str
+    source: NodeType
+    target: NodeType
+    rows: EdgeRows
+    job: ImportJob
+    table: EdgeTable | None = None
+    times: np.ndarray | None = None
+    features: Features | None = None
+    encodings: dict[int, Encoding] = field(default_factory=dict)
+    """By the position of their column."""
+
+    @property
+    def is_undirected(self) -> bool:
+        return self.job.config.undirected and self.source is self.target
+
+    def chunks(self, code: int | None = None) -> Iterator[EdgeChunk]:
+        return self.rows.chunks(self.source.renumbered, self.target.renumbered, code)
+
+    def relations(self) -> Iterator["Relation"]:
+        if self.table is None or (values := self.table.relations) is None:
+            yield from self.both_ways(self.name, None)
+            return
+        for code, name in sorted(enumerate(values.texts()), key=lambda item: name_order(item[1])):
+            yield from self.both_ways(name, code)
+
+    def both_ways(self, name: str, code: int | None) -> Iterator["Relation"]:
+        source, target = self.source.name, self.target.name
+        yield Relation(EdgeType(source, name, target), self, code)
+        if self.job.config.reverse is not False and not self.is_undirected:
+            yield Relation(EdgeType(target, f"rev_{name}", source), self, code, is_reverse=True)
+
+
+@dataclass(frozen=True)
+class Relation:
+    """One edge set that is yet to be sorted."""
+
+    key: EdgeType
+    links: Links
+    code: int | None
+    """Its number in the table's column of relations, if there is one."""
+    is_reverse: bool = False
+
+    def graph(self, counts: dict[str, int]) -> Graph:
+        links, key, folder = self.links, self.key, self.links.job.new_folder()
+        are_events = links.times is not None or links.features is not None
+        if links.is_undirected and are_events:
+            links.job.note_once("undirected edges with times or features count both ways, and none are merged")
+        sorter = EdgeSorter(folder, links.is_undirected, links.rows.is_weighted, merges=not are_events)
+        add_all(sorter, (edges.reversed() if self.is_reverse else edges for edges in links.chunks(self.code)))
+        graph = links.job.finish_graph(
+            sorter, counts[key.target], None if key.source == key.target else counts[key.source]
+        )
+        times = None if links.times is None else write_npy(folder / "times.npy", _taken(links.times, graph), np.int64)
+        return replace(graph, times=times, features=links.features, encodings=list(links.encodings.values()) or None)
+
+
+def _taken(by_row: np.ndarray, graph: Graph) -> Iterator[np.ndarray]:
+    assert isinstance(graph.order, np.ndarray)
+    for _, rows in row_chunks(graph.order):
+        yield by_row[rows]
+        release_pages(by_row)
+
+
+def relations_of(all_links: list[Links], schema: Schema, job: ImportJob) -> list[Relation]:
+    """Lists the relations in the schema's order, or in that of `--like`."""
+    relations: dict[EdgeType, Relation] = {}
+    for links in all_links:
+        for relation in links.relations():
+            if (first := relations.setdefault(relation.key, relation)) is not relation:
+                with schema.blaming(links.key):
+                    cure = "pass --no-reverse" if relation.is_reverse or first.is_reverse else "rename one"
+                    raise InputError(f"The relation {described(relation.key)} is made twice; {cure}.")
+    if job.like is not None:
+        return _as_in(job.like, relations, all_links, job)
+    if not relations:
+        raise InputError("No edge table has a row, so there is no relation.")
+    return list(relations.values())
+
+
+def described(key: EdgeType) -> str:
+    return f"{shown(key.name)} from {shown(key.source)} to {shown(key.target)}"
+
+
+def _as_in(like: Precedent, given: dict[EdgeType, Relation], all_links: list[Links], job: ImportJob) -> list[Relation]:
+    """A column of relations may lack some values, and have new ones. Any other difference is an error."""
+    new = [relation for key, relation in given.items() if key not in like.edge_sets]
+    for relation in new:
+        if relation.code is None:
+            raise InputError(f"{like.path} lacks the relation {described(relation.key)}; --like needs the same ones.")
+    if new:
+        names = [relation.key.name for relation in new]
+        job.warnings.append(f"{like.path} lacks the relations {shown(names)}, so their edges are left out")
+    for key in like.edge_sets:
+        fitting = [
+            links
+            for links in all_links
+            if links.rows.has_relations and (links.source.name, links.target.name) == (key.source, key.target)
+        ]
+        if key not in given and not fitting:
+            raise InputError(f"{like.path} has the relation {described(key)}, which this import lacks; add it.")
+        if key not in given:
+            given = {relation.key: relation for relation in fitting[0].both_ways(key.name, -1)} | given
+    return [given[key] for key in like.edge_sets]

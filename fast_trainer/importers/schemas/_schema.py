@@ -1,0 +1,88 @@
+"""What a schema says, and how its messages name its keys."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from fast_trainer.core._errors import InputError
+from fast_trainer.importers._config import ImportConfig
+
+LABEL_OPTIONS = ("labels", "label_column", "split_column", "task", "missing_label", "positive_class")
+_KEYS = {each.name: each.name for each in fields(ImportConfig) if each.name != "like"}
+_KEYS |= {name: f"examples.{name}" for name in LABEL_OPTIONS}
+_KEYS |= {"nodes": "file", "source_type": "source", "target_type": "target"}
+_FLAG = re.compile(
+    r"(?<![\w/.'-])(pass )?--(no-)?([a-z]+(?:-[a-z]+)*)( (?:drop|add|mean|float32|\d+|'[^']*'))?(?![\w-])"
+)
+
+
+@dataclass(frozen=True)
+class NodeEntry:
+    """One type of node. Its table is `config.nodes`."""
+
+    config: ImportConfig
+    keys: dict[str, str] = field(default_factory=dict)
+    """The type that each foreign key refers to."""
+    time_from: str | None = None
+    """The key whose parent gives each row its time."""
+
+
+@dataclass(frozen=True)
+class EdgeEntry:
+    """One edge table."""
+
+    path: Path
+    source: str
+    target: str
+    config: ImportConfig
+
+
+@dataclass(frozen=True)
+class ExampleEntry:
+    """The examples: the nodes of one type, or the rows of a task table that name such nodes."""
+
+    node_type: str
+    config: ImportConfig
+    task_table: Path | None = None
+    split_files: dict[str, Path] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The tables of one import."""
+
+    nodes: dict[str, NodeEntry]
+    edges: dict[str, EdgeEntry]
+    examples: ExampleEntry
+    path: Path | None = None
+    """None where flags stand for the schema."""
+
+    def reworded(self, message: str) -> str:
+        return message if self.path is None else with_keys(message)
+
+    def blaming(self, key: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.path is None else blaming(self.path, key)
+
+
+@contextlib.contextmanager
+def blaming(path: Path, key: str) -> Iterator[None]:
+    """Makes an error name the part of the schema that caused it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}, {key}: {with_keys(str(error))}") from error
+
+
+def with_keys(message: str) -> str:
+    """Rewrites the flags in a message as keys: `pass --dangling drop` becomes `set dangling: drop`."""
+
+    def key(match: re.Match[str]) -> str:
+        verb, negation, flag, value = match.groups("")
+        if (name := _KEYS.get(flag.replace("-", "_"))) is None:
+            return match[0]
+        value = " false" if negation else value or " true" * flag.endswith(("header", "encode-all"))
+        return f"{verb and 'set '}{name}{value and ':'}{value}"
+
+    return _FLAG.sub(key, message)
