@@ -65,7 +65,7 @@ class GraphData:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the graph has no types, times or edge features. Only such graphs can be fused or GPU-sampled."""
+        """Whether the graph has no types, times or edge features. Only such graphs can be fused."""
         return not self.is_typed and self.clock is None and self.graph.features is None
 
     @property

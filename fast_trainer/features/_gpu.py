@@ -40,12 +40,12 @@ class GpuStore(LocalStore):
     def gather(self, read: Read) -> Rows:
         with self.working():
             kind = "rows" if read.fused is None else "sums"
-            twin = None if kind in self._own.checked else self._twin
+            twin = None if kind in self._own.checked or len(read.rows) == 0 else self._twin
             expected = None if twin is None else twin.gather(map_tensors(read, lambda t: t.to("cpu", copy=True)))
             rows = self._gather(read)
             if expected is not None:
                 _compare(rows, expected)
-                self._own.checked.update([kind] if len(rows.x) else [])
+                self._own.checked.add(kind)
             return rows._replace(ready=self._gpu.work_so_far())
 
     def _gather(self, read: Read) -> Rows:

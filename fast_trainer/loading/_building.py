@@ -142,19 +142,24 @@ def stream_of(
 
 
 def _on(device: torch.device, data: GraphData) -> dict[EdgeType, DeviceGraph] | None:
-    if not (has_kernels(device) and data.is_plain):
+    if not has_kernels(device) or _has_host_extras(data):
         return None
     return {key: DeviceGraph(edges, device) for key, edges in data.edge_sets.items()}
 
 
+def _has_host_extras(data: GraphData) -> bool:
+    """Times and edge features stay on the host, so the kernels cannot sample such a graph."""
+    return data.clock is not None or any(edges.features is not None for edges in data.edge_sets.values())
+
+
 def needs_cpu_sampler(workload: Workload) -> bool:
-    data = workload.data
-    return workload.sampling.replay or workload.sampling.weighted or data.examples.marks_seeds or not data.is_plain
+    data, sampling = workload.data, workload.sampling
+    return sampling.replay or sampling.weighted or data.examples.marks_seeds or _has_host_extras(data)
 
 
 def check_gpu_sampler(workload: Workload, device: torch.device) -> None:
-    if not workload.data.is_plain:
-        raise InputError("The sampler cuda takes no types, times or edge features; choose the sampler cpu.")
+    if _has_host_extras(workload.data):
+        raise InputError("The sampler cuda takes no times or edge features; choose the sampler cpu.")
     if needs_cpu_sampler(workload):
         raise InputError("The sampler cuda takes no subgraphs, replay or weighted sampling; choose the sampler cpu.")
     check_kernels(device)

@@ -105,11 +105,12 @@ def _fitted(
 
     if options.sampler == "cpu":
         return replace(options, device_fraction=fraction_in(room)), 0
-    graph = data.graph
     # As in `readable_on`, an array that takes half of the free memory stays in pinned memory.
-    topology = [array.nbytes for array in (graph.indptr, graph.indices, graph.weights) if array is not None]
+    arrays = (array for edges in data.edge_sets.values() for array in (edges.indptr, edges.indices, edges.weights))
+    topology = [array.nbytes for array in arrays if array is not None]
+    num_nodes = sum(nodes.count for nodes in data.node_sets.values())
     pinned_topology = sum(size for size in topology if size >= free // 2)
-    left = room - (sum(topology) - pinned_topology) - _SAMPLER_BYTES_PER_NODE * graph.num_nodes
+    left = room - (sum(topology) - pinned_topology) - _SAMPLER_BYTES_PER_NODE * num_nodes
     fraction = fraction_in(left)
     to_pin = pinned_topology + math.ceil((1 - fraction) * own_bytes)
     spare = spare_memory() // job.size
@@ -164,10 +165,11 @@ def _seconds(options: LoadingOptions, workload: Workload, fuse: str | None, feat
     endless = (step for epoch in count() for step in workload.steps(epoch)) if len(workload) else iter(())
     steps = ListedSteps(list(islice(endless, num_first + num_timed)))
     first_hop = None if fuse is None else FirstHop.of(fuse, data)
-    gpu, own = Gpu(options.device) if options.sampler == "cuda" else None, workload.local_nodes
+    gpu = Gpu(options.device) if options.sampler == "cuda" else None
     stores: dict[str, FeatureStore] = {}
     for name, local in local_stores(workload, options, gpu, first_hop).items() if features else ():
-        stores[name] = _OwnRowsOnly(local, own.stop - own.start) if workload.fetches else local
+        own = own_nodes(workload, name)
+        stores[name] = _OwnRowsOnly(local, own.stop - own.start) if name in fetched_sets(workload) else local
     with closing(stream_of(data, steps, workload.num_hops, stores, options, gpu, first_hop).batches(0)) as batches:
         times = []
         for number in (num_first, num_timed):
@@ -188,7 +190,9 @@ class _OwnRowsOnly(LocalStore):
 
     def gather(self, read: Read) -> Rows:
         with self._local.working():
-            rows, sources = read.rows % self._num_own, read.source_rows % self._num_own
+            # A rank may own no node of a rare type.
+            rows = read.rows % self._num_own if self._num_own else read.rows[:0]
+            sources = read.source_rows % max(1, self._num_own)
         return self._local.gather(read._replace(rows=rows, source_rows=sources))
 
 

@@ -104,7 +104,9 @@ class BatchStream:
             assert self.on_device is not None
             for key, block in blocks.items():
                 sources = parcel.nodes[key.source][: block.num_src]
-                blocks[key] = with_extras(block, partial(DeviceExtras, self.on_device[key], sources, block.num_dst))
+                targets = None if key.source == key.target else parcel.nodes[key.target]
+                extras = partial(DeviceExtras, self.on_device[key], sources, block.num_dst, targets=targets)
+                blocks[key] = with_extras(block, extras)
         x = {name: _x_of(parcel.rows[name]) for name in parcel.nodes if name in parcel.rows}
         by_set = {"n_id": parcel.nodes, "x": x, "node_age": parcel.ages}
         of_nodes = {name: self._flat(values) for name, values in by_set.items() if values}
