@@ -98,7 +98,7 @@ class BatchStream:
     def _batch(self, parcel: Parcel) -> Batch:
         """Finishes a parcel that has reached the device."""
         for key, block in parcel.layers[0].items() if parcel.layers and parcel.rows else ():
-            if (sums := _sums_of(parcel.rows[key.source])) is not None:
+            if key.source in parcel.rows and (sums := _sums_of(parcel.rows[key.source])) is not None:
                 parcel.layers[0][key] = with_aggregate(block, sums)
         for blocks in parcel.layers if self.on_device else ():
             assert self.on_device is not None
