@@ -57,9 +57,10 @@ def report(title, results, trains):
         medians[name], spread = statistics.median(times), f"({min(times):.1f}-{max(times):.1f})"
         more = f" {last['peak_gib']:9.2f} {last['loss']:6.2f}" if trains else ""
         print(f"{name:<30} {medians[name]:6.1f} {spread:<14} {last['nodes']:7.0f} {last['edges']:8.0f}{more}")
-    if peers := [median for name, median in medians.items() if not name.startswith(OURS)]:
-        for name in (name for name in medians if name.startswith(OURS)):
-            print(f"{name} is {min(peers) / medians[name]:.2f}x as fast as the fastest peer.", flush=True)
+    peers = sorted((median, name) for name, median in medians.items() if not name.startswith(OURS))
+    for name in (name for name in medians if peers and name.startswith(OURS)):
+        ratios = (f"{median / medians[name]:.2f}x as fast as {peer}" for median, peer in peers)
+        print(f"{name} is {', and '.join(ratios)}.", flush=True)
 
 
 def compare_batches(pyg, folder):
@@ -82,13 +83,14 @@ def main():
     arguments = parse_arguments()
     samplers = {
         OURS: (sys.executable, {"kind": "ours"}),
-        f"{OURS}'s drop-in": (sys.executable, {"kind": "drop-in"}),
-        "PyG with pyg-lib": (arguments.pyg, {"kind": "pyg"}),
+        f"{OURS}'s drop-in": (sys.executable, {"kind": "loader", "module": "fast_trainer.pyg"}),
+        "PyG's NeighborLoader": (arguments.pyg, {"kind": "loader", "module": "torch_geometric.loader"}),
+        "pyg-lib's call alone": (arguments.pyg, {"kind": "pyg"}),
     }
     trainers = {
         OURS: (sys.executable, {"kind": "ours"}),
-        "PyG, embedding_bag": (arguments.pyg, {"kind": "pyg", "aggregation": "embedding_bag"}),
-        "PyG, torch_sparse": (arguments.pyg, {"kind": "pyg", "aggregation": "torch_sparse"}),
+        "PyG with embedding_bag": (arguments.pyg, {"kind": "pyg", "aggregation": "embedding_bag"}),
+        "PyG with torch_sparse": (arguments.pyg, {"kind": "pyg", "aggregation": "torch_sparse"}),
         "DGL": (arguments.dgl, {"kind": "dgl"}),
     }
     tables = {

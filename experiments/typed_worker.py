@@ -92,7 +92,7 @@ def ours(folder, seeds, fanouts, batch_size):
     import fast_trainer as ft
 
     dataset = ft.Dataset.open(folder)
-    loader = ft.Loader(dataset, seeds, fanouts, batch_size, shuffle=True, num_threads=0)
+    loader = ft.Loader(dataset, seeds, fanouts, batch_size, num_threads=1, prefetch=0)
 
     def batches():
         for batch in loader:
@@ -102,15 +102,12 @@ def ours(folder, seeds, fanouts, batch_size):
     return lambda: ft.build_model("sage", *sizes, dropout=DROPOUT, dataset=dataset), batches
 
 
-def drop_in(folder, seeds, fanouts, batch_size):
-    from fast_trainer.pyg import NeighborLoader
-
-    graph = PeerGraph(folder)
-    options = {"batch_size": batch_size, "shuffle": True, "time_attr": graph.times and "time"}
-    loader, seed_type = (
-        NeighborLoader(graph.hetero_data(), fanouts, (graph.seed_type, seeds), **options),
-        graph.seed_type,
-    )
+def neighbor_loader(folder, seeds, fanouts, batch_size, module):
+    """The same script for PyG's class and for the drop-in."""
+    make, graph = importlib.import_module(module).NeighborLoader, PeerGraph(folder)
+    options = {"batch_size": batch_size, "shuffle": True, "is_sorted": True, "time_attr": graph.times and "time"}
+    seed_type = graph.seed_type
+    loader = make(graph.hetero_data(), fanouts, (seed_type, seeds), **options)
     return None, lambda: ((batch.x_dict, None, batch[seed_type].y, batch.num_edges) for batch in loader)
 
 
@@ -199,7 +196,7 @@ def digests(module, dataset):
 def timed_rounds(kind, dataset, seeds, trains, **options):
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
-    contender = {"ours": ours, "drop-in": drop_in, "pyg": pyg_peer, "dgl": dgl_peer}[kind]
+    contender = {"ours": ours, "loader": neighbor_loader, "pyg": pyg_peer, "dgl": dgl_peer}[kind]
     make_model, batches = contender(Path(dataset), torch.tensor(seeds), **options)
     if trains:
         model = make_model()
@@ -223,4 +220,4 @@ def timed_rounds(kind, dataset, seeds, trains, **options):
 
 
 if __name__ == "__main__":
-    serve(lambda **setup: (digests if "module" in setup else timed_rounds)(**setup))
+    serve(lambda **setup: (timed_rounds if "kind" in setup else digests)(**setup))
