@@ -169,7 +169,7 @@ class _Prediction:
         for name, table in embeddings_of(learner.model).items():
             nodes = data_of(self.dataset).node_sets[name]
             if unknown := table.look_up(nodes):
-                self.warnings.append(f"{unknown:,} nodes of the type {shown(name)} are new, and so have no learned row")
+                self.warnings.append(f"the type {shown(name)} has {unknown:,} new node(s), which have no learned row")
             if is_other and nodes.ids is None and nodes.original_index is None:
                 self.warnings.append(f"the type {shown(name)} has no ids, so its learned rows are matched by number")
 
