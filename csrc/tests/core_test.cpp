@@ -255,7 +255,7 @@ void subgraphs_hold_the_edges_that_they_name() {
     const Attribute source_column{"source", Table(sizeof(int64_t)).append(sources.data(), num_edges), true};
     BatchQueue queue(2, 1);
     for (int pass = 0; pass < 2; ++pass) {
-      const std::vector<int64_t> seeds = random_request(num_nodes, false).seeds;
+      const std::vector<int64_t> seeds = random_request(num_nodes, false).seeds[0].nodes;
       const SubgraphRequest request{{0, seeds, seeds}, generator(), {source_column}};
       queue.submit([&](const StopFlag& stop) { return maker.make(request, stop); });
       const auto [found, rows] = std::get<PreparedSubgraph>(queue.take(std::chrono::minutes(1)).value());

@@ -74,7 +74,7 @@ class PygGraph:
 
     def times(self, attribute: str) -> dict[str | EdgeType, np.ndarray]:
         """The times of each node type and relation that has some, as the user stored them."""
-        sizes: dict[str | EdgeType, int] = {**self.counts, **{key: len(ends[0]) for key, ends in self._ends.items()}}
+        sizes: dict[Any, int] = {**self.counts, **{key: len(ends[0]) for key, ends in self._ends.items()}}
         if not self.is_hetero and self.get(PLAIN_NODES, attribute) is not None:
             count = len(np.atleast_1d(as_numpy(self.get(PLAIN_NODES, attribute), attribute)))
             fits_nodes, fits_edges = count == sizes[PLAIN_NODES], count == sizes[PLAIN_EDGES]

@@ -1,6 +1,7 @@
 """Finishes the features once the splits are known, so that no statistic includes a test row."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,8 +51,16 @@ def finish_features(data: GraphData, job: ImportJob) -> GraphData:
         return data
     if not config.fills_late:
         return data
-    features, encodings = filled_array(data.nodes.features, rows_outside_test(data), job)
-    return data if features is None else data.with_nodes(features=features, encodings=encodings)
+    node_sets = dict(data.node_sets)
+    for number, (name, nodes) in enumerate(data.node_sets.items()):
+        counted = rows_outside_test(data) if name == data.examples.node_set else np.ones(nodes.count, bool)
+        features, encodings = filled_array(
+            nodes.features, counted, replace(job, scratch=job.scratch / f"fill-{number}")
+        )
+        if features is not None:
+            node_sets[name] = replace(nodes, features=features, encodings=encodings)
+    job.notes[:] = dict.fromkeys(job.notes)
+    return replace(data, node_sets=node_sets)
 
 
 def filled_array(

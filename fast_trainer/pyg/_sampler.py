@@ -71,7 +71,7 @@ class SubgraphSampler(BaseSampler):
 
     def _relation(self, key: Key, weights: np.ndarray | None) -> tuple[_native.EdgeList, int, int]:
         (sources, targets), (source, target) = sources_and_targets(self.data, key), ends_of(key)
-        times = self._times and self._times.of_edges(key, sources)
+        times = None if self._times is None else self._times.of_edges(key, sources)
         try:
             edges = _native.EdgeList(sources, targets, times, weights, self._counts[source], self._counts[target])
         except InputError as error:

@@ -113,8 +113,9 @@ def _set_edges(store: Any, out: AnyOutput, key: Key, edge_index: Tensor | None) 
         edge_index = torch.stack([sources, targets]) if edge_index is None else edge_index
         store.edge_index = edge_index.to(store.edge_index.device)
     for name in (name for name in ADJACENCIES if name in store):
-        size, step = tuple(len(_part(out, "node", end)) for end in ends_of(key)), -1 if name == "adj_t" else 1
-        store[name] = _adjacency(store[name], *(sources, targets)[::step], ids, size[::step])
+        size = tuple(len(_part(out, "node", end)) for end in ends_of(key))
+        rows, columns, size = (targets, sources, size[::-1]) if name == "adj_t" else (sources, targets, size)
+        store[name] = _adjacency(store[name], rows, columns, ids, size)
     if "e_id" not in store:
         store.e_id = ids
     store.num_sampled_edges = _part(out, "num_sampled_edges", key)

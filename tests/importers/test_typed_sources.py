@@ -112,3 +112,13 @@ def test_a_pyg_class_may_hold_a_typed_graph(cli, tmp_path, monkeypatch, flags):
     assert np.array_equal(edge_index_of(data_of(dataset).edge_sets[FORWARD[0]]), given["writes"].edge_index)
     assert np.array_equal(dataset.features(torch.arange(45), type="author"), given["author"].x)
     assert np.array_equal(dataset.splits["test"], np.flatnonzero(given["paper"].test_mask))
+
+
+def test_gaps_are_filled_in_every_type(cli, tmp_path):
+    rows = np.arange(90.0).reshape(45, 2)
+    rows[0, 1] = np.nan
+    write_table(write_text_layout(tmp_path / "mine") / "raw" / "node-feat" / "author" / "node-feat", rows)
+    cli("import", tmp_path / "mine", "--out", tmp_path / "d", "--fill-missing", "mean")
+    dataset = ft.Dataset.open(tmp_path / "d")
+    assert dataset.features([0], type="author").tolist() == [[0, 46]]
+    assert np.array_equal(dataset.features(np.arange(60), type="paper"), hetero_data()["paper"].x)
