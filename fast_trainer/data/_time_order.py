@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fast_trainer.data._arrays import NpyWriter, row_chunks
+from fast_trainer.data._arrays import NpyWriter, release_pages, row_chunks
 from fast_trainer.data._graph import Graph, index_dtype
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._ragged import Ragged
@@ -28,7 +28,8 @@ def in_time_order(data: GraphData, clock: Clock, scratch: Path | None = None) ->
         for number, (key, edges) in enumerate(data.edge_sets.items())
     }
     node_sets = {name: replace(nodes, draw_keys=id_hashes(nodes)) for name, nodes in data.node_sets.items()}
-    timed = [data.examples.times, *(each.times for each in (*node_sets.values(), *edge_sets.values()))]
+    timed = [data.examples.times, *(nodes.times for nodes in node_sets.values())]
+    timed += [edges.times for edges in edge_sets.values()]
     end = max((int(chunk.max()) for times in timed if times is not None for _, chunk in row_chunks(times)), default=0)
     return GraphData(node_sets, edge_sets, data.examples, replace(clock, end=0 if end == NO_TIME else end))
 
@@ -47,11 +48,16 @@ class _Column:
 
 
 def _sorted(edges: Graph, source_times: np.ndarray | None, folder: Path | None) -> Graph:
-    """An edge is visible once both it and its source exist. Ties keep the order of the user's rows."""
-    if edges.times is None and source_times is None:
+    """An edge is visible once both it and its source exist. Ties keep the order of the user's rows.
+
+    Edges without any time are all ties. An order by source would change whenever later rows renumber the sources.
+    """
+    is_timed = edges.times is not None or source_times is not None
+    if not is_timed and not isinstance(edges.order, np.ndarray):
         return edges
     order_dtype = edges.order.dtype if isinstance(edges.order, np.ndarray) else index_dtype(edges.num_edges)
-    dtypes = {"indices": edges.indices.dtype, "visible_from": np.dtype(np.int64), "order": order_dtype}
+    dtypes = {"indices": edges.indices.dtype, "order": order_dtype}
+    dtypes |= {"visible_from": np.dtype(np.int64)} if is_timed else {}
     carried = {"weights": edges.weights, "times": None if source_times is None else edges.times}
     dtypes |= {name: values.dtype for name, values in carried.items() if values is not None}
     columns = {name: _Column(folder and folder / f"{name}.npy", dtype) for name, dtype in dtypes.items()}
@@ -62,11 +68,14 @@ def _sorted(edges: Graph, source_times: np.ndarray | None, folder: Path | None) 
         rows = np.arange(positions.start, positions.stop) if rows is None else rows
         chunk = {"indices": sources, "visible_from": visible, "order": rows}
         chunk |= {name: values[positions] for name, values in carried.items() if values is not None}
-        order = np.lexsort((rows, visible, targets))
-        for name, values in chunk.items():
-            columns[name].append(values[order])
+        order = np.lexsort((rows, visible, targets) if is_timed else (rows, targets))
+        for name, column in columns.items():
+            column.append(chunk[name][order])
+        for mapped in (edges.order, edges.times, edges.weights):
+            if isinstance(mapped, np.ndarray):
+                release_pages(mapped)
     arrays = {name: column.finish() for name, column in columns.items()}
-    if source_times is None:
+    if is_timed and source_times is None:
         arrays["times"] = arrays["visible_from"]
     return replace(edges, **arrays)  # type: ignore[arg-type]
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -83,7 +84,7 @@ class ColumnChoice:
         self, table: Table, position: int, job: ImportJob, named: str | None = None, like: Encoding | None = None
     ) -> None:
         """`named` is `category`, `list` or `text` if an option says so. `like` is the encoding to follow."""
-        config, self._words_are_gaps = job.config, job.in_schema
+        config, self._words_are_gaps, self._warn = job.config, job.in_schema, job.warn_once
         self.position, self._table, self._config, self._named, self._like = position, table, config, named, like
         self.kind: str | None = like["kind"] if like else named
         """What the cells look like, or None before that is judged. Without an option they are not read that way."""
@@ -139,6 +140,10 @@ class ColumnChoice:
         if self._like is not None and ("model" in self._like) != (given is not None):
             stored = f"the model {shown(self._like['model'])}; name it in" if given is None else "no model; leave out"
             raise InputError(f"{self._place()} was encoded for --like with {stored} --text-model.")
+        if self._like is not None and Path(self._like.get("model", "")).name != Path(given or "").name:
+            self._warn(
+                f"--like used the text model {shown(self._like['model'])}; check that {shown(given)} is the same"
+            )
         return given
 
     def _encoding(self, notation: str | None) -> Encoding | None:

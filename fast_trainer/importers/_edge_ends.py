@@ -84,9 +84,11 @@ def end_columns(
         None if wanted is None else table.column(wanted, flag)
         for wanted, flag in ((source, "--source-column"), (target, "--target-column"))
     ]
-    for end, names in enumerate(end_names):
-        if chosen[end] is None and (column := table.find(*map(plain_name, names))) not in (*chosen, *taken):
-            chosen[end] = column
+    if end_names and not _named_ends(table, []):
+        found = [
+            table.find(*map(plain_name, names)) if c is None else c for c, names in zip(chosen, end_names, strict=True)
+        ]
+        chosen = found if None not in found and len({*found, *taken}) == 2 + len(taken) else chosen
     needed = chosen.count(None)
     named = _named_ends(table, job.warnings if needed == 2 else []) if table.has_header else None
     free = [column for column in named or range(len(table.names)) if column not in (*chosen, *taken)]

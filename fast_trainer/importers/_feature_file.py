@@ -68,6 +68,21 @@ def open_features(path: Path, job: ImportJob, ids: IdColumnFinder) -> FeatureFil
     return _ActiveColumns(path, job) if is_json else _TableFeatures(path, job, ids)
 
 
+def edge_features(path: Path, num_rows: int, job: ImportJob) -> Features | None:
+    """Writes a dense or sparse array that has a row for each row of an edge table."""
+    sparse = _SparseFeatures(path, job) if path.suffix.lower() == ".npz" else None
+    array = None if sparse else map_if_array(path, job.scratch)
+    shape = sparse.shape if sparse else () if array is None else array.shape
+    if shape[:1] != (num_rows,):
+        raise InputError(f"{path} must be a .npy or sparse .npz array with a row for each of the {num_rows:,} edges.")
+    job.notes.append(f"features: {path}, a row for each row of the edge table")
+    return (
+        sparse.write(np.arange(num_rows))
+        if sparse
+        else job.features.write_array(np.asarray(array), num_rows, str(path))
+    )
+
+
 def _is_json(path: Path, job: ImportJob) -> bool:
     with job.open_text(path, warns=False) as stream:
         start = stream.read(4096).lstrip()
@@ -119,17 +134,21 @@ class _SparseFeatures(FeatureFile):
             ) from error
         if self._matrix.ndim != 2 or self._matrix.dtype.kind not in "biuf":
             raise InputError(f"{path} must hold a matrix of real numbers.")
-        check_feature_count(self._matrix.shape[1])
+        self.shape = self._matrix.shape
+        check_feature_count(self.shape[1])
 
     def count_rows(self) -> int:
         return self._matrix.shape[0]
 
     def features(self, index: IdIndex, num_listed: int) -> Features | None:
-        (num_rows, width), row_of_node = self._matrix.shape, np.full(len(index), ABSENT)
-        nodes = self._nodes_of_rows(index, num_rows, num_listed)
+        nodes, row_of_node = self._nodes_of_rows(index, self.shape[0], num_listed), np.full(len(index), ABSENT)
         row_of_node[nodes[nodes != ABSENT]] = np.flatnonzero(nodes != ABSENT)
-        check_room(len(index) * width * 2, self._job.scratch, f"{self.path}, as {width:,} dense columns,")
         self._job.notes.append(f"features: {self.path} (a sparse matrix), a row for each node")
+        return self.write(row_of_node)
+
+    def write(self, row_of_node: np.ndarray) -> Features | None:
+        width = self.shape[1]
+        check_room(len(row_of_node) * width * 2, self._job.scratch, f"{self.path}, as {width:,} dense columns,")
         return self._job.features.write(
             self._dense(row_of_node),
             lambda node, column: f"{self.path}, row {row_of_node[node]}, column {column} (from 0)",

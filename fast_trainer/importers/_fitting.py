@@ -76,17 +76,21 @@ def filled_array(
     if features is None:
         return None, None
     if template is None:
-        means, has_gaps = Means(features.width), False
+        means, has_gaps, is_complete = Means(features.width), False, True
         for start, rows in _chunks(features):
             part = slice(start, start + len(rows))
             means.add(rows[counted[part]])
-            has_gaps |= job.in_schema and visible is not None and not np.isfinite(rows[visible[part]]).all()
+            is_whole = np.isfinite(rows).all(axis=1)
+            is_complete &= bool(is_whole.all())
+            has_gaps |= job.in_schema and visible is not None and not is_whole[visible[part]].all()
         encodings = [{"column": "", "kind": "array", "width": features.width, "fill": means.result()}]
         if has_gaps:
             encodings[0]["flag"] = True
             job.notes.append(f"gaps in {config.features} are filled with each column's mean, and flagged")
         elif not job.in_schema:
             job.notes.append("gaps in the features are filled with each column's mean outside the test split")
+        if is_complete:
+            return features, encodings
     else:
         encodings = template.encodings
         job.warn_once("--like takes these features by position; check that their columns are in the same order")

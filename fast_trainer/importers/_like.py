@@ -77,7 +77,7 @@ class Precedent:
         path = Path(name)
         record = _record(path)
         plain = {"node_sets": [record | {"name": PLAIN_NODES}], "edge_sets": [PLAIN_EDGES._asdict()], "clock": None}
-        outline = record.get("outline") or plain
+        outline: Any = record.get("outline") or plain
         try:
             clock = outline["clock"] and Clock(**outline["clock"])
             if clock and (clock.kind, clock.ticks_per_unit) not in _CLOCKS:
@@ -97,6 +97,10 @@ class Precedent:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"The outline of {path} is damaged, or from a newer fast-trainer.") from error
+
+    def edge_template(self, key: EdgeType | None) -> Template:
+        """Returns a relation's template. None stands for a table that makes none of the relations."""
+        return Template(self.path, [], 0) if key is None else self.edge_sets[key]
 
     def plain_template(self) -> Template:
         """Returns the template for an import without types, times or edge features."""

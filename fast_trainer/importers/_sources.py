@@ -127,8 +127,8 @@ def _doubts(data: GraphData, config: ImportConfig) -> Iterator[str]:
     if data.examples.labels is None and (config.label_column or config.labels):
         yield "every label is empty, so the dataset has none"
     yield from doubts_of_classes(data.examples.labels, config)
-    sets = (*data.node_sets.values(), *data.edge_sets.values())
-    encodings = [entry for each in sets for entry in each.encodings or ()]
+    encodings = [entry for nodes in data.node_sets.values() for entry in nodes.encodings or ()]
+    encodings += [entry for edges in data.edge_sets.values() for entry in edges.encodings or ()]
     groups = {f"the column {shown(entry['column'])}": entry.get("values", ()) for entry in encodings}
     for place, values in (groups | {"the labels": data.examples.labels.names if data.examples.labels else ()}).items():
         yield from doubts_of_spelling(pa.array(values, pa.large_string()), place)

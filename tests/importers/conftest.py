@@ -1,6 +1,7 @@
 import pytest
 
 import fast_trainer as ft
+from tests.importers.schema_files import SchemaImporter
 
 
 class Importer:
@@ -33,3 +34,8 @@ class Importer:
 @pytest.fixture
 def importer(cli, tmp_path):
     return Importer(cli, tmp_path)
+
+
+@pytest.fixture
+def schema(cli, tmp_path):
+    return SchemaImporter(cli, tmp_path)

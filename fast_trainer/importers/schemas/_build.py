@@ -1,6 +1,5 @@
 """Reads the tables of a schema. The ids, times and splits come first, because they decide what features may use."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -14,16 +13,17 @@ from fast_trainer.data._time_order import in_time_order
 from fast_trainer.data._times import Clock
 from fast_trainer.importers._config import ImportConfig
 from fast_trainer.importers._edge_table import EdgeTable
-from fast_trainer.importers._feature_columns import FeatureColumns
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._like import Template
 from fast_trainer.importers._node_table import TypedRoles
 from fast_trainer.importers._time_column import TimeColumn, common_clock
-from fast_trainer.importers.schemas._following import check_follows, check_types, labels_like, task_to_read
+from fast_trainer.importers.schemas._following import check_follows, check_types, config_like, labels_like
+from fast_trainer.importers.schemas._horizon import Horizon
+from fast_trainer.importers.schemas._leaks import doubts_of_splits, doubts_of_untimed_tables
 from fast_trainer.importers.schemas._node_type import NodeType
-from fast_trainer.importers.schemas._relations import Links, Relation, relations_of
+from fast_trainer.importers.schemas._relations import Links, relations_of
 from fast_trainer.importers.schemas._schema import EdgeEntry, NodeEntry, Schema
-from fast_trainer.importers.schemas._splitting import doubts_of_splits, last_training_time, nodes_listed_in, with_splits
+from fast_trainer.importers.schemas._splitting import nodes_listed_in, with_splits
 from fast_trainer.importers.schemas._task_table import TaskTable
 
 
@@ -57,17 +57,17 @@ class SchemaImport:
         relations = relations_of(self._links, schema, job)
         with schema.blaming("examples"):
             examples = self._examples()
-            last_time = last_training_time(examples, clock, self._example_job)
+            horizon = Horizon(examples, self._types, clock, self._example_job)
         job.warnings += doubts_of_splits(examples, self._own.times(clock), clock)
-        visible = {name: _up_to(last_time, n.times(clock), len(n.index)) for name, n in self._types.items()}
-        node_sets = {name: self._node_set(name, visible[name], examples) for name in self._types}
+        node_sets = {name: self._node_set(name, horizon.nodes[name], examples) for name in self._types}
         for links in self._links:
             with schema.blaming(links.key):
-                self._add_edge_features(links, relations, visible, last_time)
+                first = next((relation.key for relation in relations if relation.links is links), None)
+                links.read_features(job.like and job.like.edge_template(first), horizon)
         counts = {name: nodes.count for name, nodes in node_sets.items()}
         data = GraphData(node_sets, {relation.key: relation.graph(counts) for relation in relations}, examples)
         if clock is not None:
-            job.warnings += self._doubts_of_untimed_tables()
+            job.warnings += doubts_of_untimed_tables(self._types.values(), self._links, clock)
             data = in_time_order(data, clock, job.new_folder())
         if job.like is not None:
             check_follows(job.like, data)
@@ -75,7 +75,7 @@ class SchemaImport:
 
     def _job_for(self, config: ImportConfig, template: Template | None = None) -> ImportJob:
         like = self._job.like
-        return self._job.for_table(replace(config, task=task_to_read(like, config.task)) if like else config, template)
+        return self._job.for_table(config_like(like, config) if like else config, template)
 
     def _node_type(self, name: str, entry: NodeEntry) -> NodeType:
         examples, like = self._schema.examples, self._job.like
@@ -89,15 +89,13 @@ class SchemaImport:
 
     def _edge_table(self, name: str, entry: EdgeEntry) -> Links:
         source, target, job = self._types[entry.source], self._types[entry.target], self._job_for(entry.config)
-        end_names = [[*nodes.inputs.id_names, f"{nodes.name}id", nodes.name] for nodes in (source, target)]
-        are_distinct = set(end_names[0]).isdisjoint(end_names[1])
-        end_names = end_names if are_distinct or source is target else [names[-2:] for names in end_names]
+        end_names = [] if source is target else [source.column_names, target.column_names]
         with self._schema.blaming(f"edges.{name}"):
             if entry.config.undirected and entry.config.reverse is False and source is not target:
                 raise InputError("--undirected between two types means a reverse relation, which --no-reverse forbids.")
-            table = EdgeTable(entry.path, (source.index, target.index), job, () if source is target else end_names)
+            table = EdgeTable(entry.path, (source.index, target.index), job, end_names)
             table.read()
-            if source is target and self._job.config.source_type is None and self._schema.path is None:
+            if not (job.in_schema or job.config.source_type):
                 table.warn_of_shared_ids()
         return Links(f"edges.{name}", name, source, target, table.rows, job, table)
 
@@ -148,56 +146,3 @@ class SchemaImport:
             self._job.warnings.append(f"all nodes of the type {shown(name)} are later than the last training example")
         with self._schema.blaming(f"nodes.{name}"):
             return self._types[name].node_set(visible, counted)
-
-    def _add_edge_features(
-        self, links: Links, relations: list[Relation], visible_nodes: dict[str, np.ndarray], last_time: int | None
-    ) -> None:
-        if links.table is None:
-            return
-        table, job, like = links.table.table, links.job, self._job.like
-        if like is not None:
-            templates = (like.edge_sets[relation.key] for relation in relations if relation.links is links)
-            job = replace(job, template=next(templates, Template(like.path, [], 0)))
-        wanted = job.config.edge_feature_columns
-        others = [] if job.in_schema or wanted or like else range(len(table.names))
-        columns = FeatureColumns(table, [*links.table.taken, *others], job)
-        visible = np.zeros(links.rows.num_rows if columns.choices else 0, bool)
-        for edges in links.chunks() if columns.choices else ():
-            visible[edges.rows] = (
-                visible_nodes[links.source.name][edges.sources]
-                & visible_nodes[links.target.name][edges.targets]
-                & _up_to(last_time, None if links.times is None else links.times[edges.rows], len(edges.rows))
-            )
-        links.features = columns.encode(table.chunks, visible, visible)
-        links.encodings = columns.encodings if links.features else {}
-        job.notes.append("; ".join(filter(None, (links.table.description(), columns.roles({}, links.table.taken)))))
-        columns.advise()
-        if wanted and (unread := [c.position for c in columns.choices if c.position not in columns.encodings]):
-            raise InputError(
-                f"{table.path}: {table.labels(unread)} in --edge-feature-columns holds free text or nothing; "
-                "name it in --text-columns or --categorical-columns too, or leave it out."
-            )
-
-    def _doubts_of_untimed_tables(self) -> Iterator[str]:
-        """Names the columns that every example sees as they are now, since their table has no time."""
-        cure = "if they were filled in or changed later, leave them out, or give the table a time"
-        for nodes in self._types.values():
-            if nodes.times(self._clock) is not None:
-                continue
-            if nodes.table and (columns := [*nodes.table.columns.encodings, *nodes.table.keys.values()]):
-                names = ", ".join(map(nodes.table.table.label, columns))
-                yield f"{nodes.table.table.path} has no time, so its columns {names} may leak the future; {cure}"
-            if nodes.inputs.feature_file is not None:
-                yield f"{nodes.inputs.feature_file.path} has no time, so its features may leak the future; {cure}"
-        for links in self._links:
-            if links.table is None or links.times is not None:
-                continue
-            exposed = ["its edges"] * all(end.times(self._clock) is None for end in (links.source, links.target))
-            if links.encodings:
-                exposed.append("its columns " + ", ".join(map(links.table.table.label, links.encodings)))
-            if exposed:
-                yield f"{links.table.table.path} has no time, so {' and '.join(exposed)} may leak the future; {cure}"
-
-
-def _up_to(last_time: int | None, times: np.ndarray | None, count: int) -> np.ndarray:
-    return np.ones(count, bool) if last_time is None or times is None else times <= last_time

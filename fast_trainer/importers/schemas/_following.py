@@ -1,12 +1,16 @@
 """Gives a typed or timed import the types and classes of the run or dataset that `--like` names."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._labels import NO_CLASS, Labels
+from fast_trainer.data._sets import EdgeSet, NodeSet
+from fast_trainer.importers._config import ImportConfig
 from fast_trainer.importers._job import ImportJob
-from fast_trainer.importers._like import Precedent
+from fast_trainer.importers._like import Precedent, Template
 from fast_trainer.importers.schemas._relations import described
 
 
@@ -20,11 +24,13 @@ def check_types(like: Precedent, types: list[str]) -> list[str]:
     return list(like.node_sets)
 
 
-def task_to_read(like: Precedent, given: str | None) -> str | None:
-    """New labels of a binary task may have any number of classes, until `labels_like` has matched them."""
-    if given is not None and like.task not in (None, given):
-        raise InputError(f"--task is {given}, but {like.path} has the task {like.task}; --like needs the same.")
-    return "multiclass" if like.task == "binary" else like.task or given
+def config_like(like: Precedent, config: ImportConfig) -> ImportConfig:
+    """Reads labels for the task of `like`. They may have any classes, until `labels_like` has matched them."""
+    if like.task is None:
+        return config
+    if config.task not in (None, like.task):
+        raise InputError(f"--task is {config.task}, but {like.path} has the task {like.task}; --like needs the same.")
+    return replace(config, task="multiclass" if like.task == "binary" else like.task, positive_class=None)
 
 
 def labels_like(like: Precedent, labels: Labels | None, job: ImportJob) -> Labels | None:
@@ -51,15 +57,17 @@ def labels_like(like: Precedent, labels: Labels | None, job: ImportJob) -> Label
 
 def check_follows(like: Precedent, data: GraphData) -> None:
     """Refuses a set whose times or features a model of `like` could not take."""
-    sets = [(f"The type {shown(name)}", nodes, like.node_sets[name]) for name, nodes in data.node_sets.items()]
-    relations = [
-        (f"The relation {described(key)}", edges, like.edge_sets[key]) for key, edges in data.edge_sets.items()
-    ]
-    for name, given, template in (*sets, *relations):
-        if (given.times is not None) != template.is_timed:
-            having, lacking = ("this import", like.path) if given.times is not None else (like.path, "this import")
-            raise InputError(f"{name} has times in {having}, but not in {lacking}; --like needs the same.")
-        if (width := given.features.width if given.features else 0) != template.width:
-            raise InputError(
-                f"{name} has {width} features, but {template.width} in {like.path}; --like needs the same."
-            )
+    for name, nodes in data.node_sets.items():
+        _check_set(f"The type {shown(name)}", nodes, like.node_sets[name])
+    for key, edges in data.edge_sets.items():
+        _check_set(f"The relation {described(key)}", edges, like.edge_sets[key])
+
+
+def _check_set(name: str, given: NodeSet | EdgeSet, template: Template) -> None:
+    if (given.times is not None) != template.is_timed:
+        having, lacking = (template.path, "this import") if template.is_timed else ("this import", template.path)
+        raise InputError(f"{name} has times in {having}, but not in {lacking}; --like needs the same.")
+    if (width := given.features.width if given.features else 0) != template.width:
+        raise InputError(
+            f"{name} has {width} features, but {template.width} in {template.path}; --like needs the same."
+        )

@@ -12,6 +12,7 @@ from fast_trainer.data._texts import ABSENT, to_arrow
 from fast_trainer.data._times import NO_TIME, Clock
 from fast_trainer.importers._edge_rows import EdgeRows, Renumbering
 from fast_trainer.importers._fitting import filled_array
+from fast_trainer.importers._id_columns import ID_NAMES
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._node_inputs import NodeInputs
 from fast_trainer.importers._node_table import TypedRoles
@@ -19,7 +20,7 @@ from fast_trainer.importers._spellings import doubts_of_spelling
 from fast_trainer.importers._unknown_ids import UnknownIds
 from fast_trainer.importers.schemas._schema import NodeEntry
 from fast_trainer.importers.tables._cells import NO_VALUE, as_texts, is_any_of
-from fast_trainer.importers.tables._table import Chunk, is_position
+from fast_trainer.importers.tables._table import Chunk, is_position, plain_name
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ class NodeType:
         self.renumbered: Renumbering = None
         self._times: np.ndarray | None = None
         self._has_free_ids = self.index.origin is None
+
+    @property
+    def column_names(self) -> list[str]:
+        """What another table may call a column of these ids. A column called `id` holds that table's own."""
+        own = [name for name in self.inputs.id_names if plain_name(name) not in ID_NAMES]
+        return [*own, f"{self.name}id", self.name]
 
     def read_keys(self, types: dict[str, "NodeType"]) -> None:
         if self.table is None or not self.entry.keys:

@@ -1,7 +1,8 @@
 """Turns edge tables and foreign keys into relations, each with its reverse."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -13,9 +14,13 @@ from fast_trainer.data._graph import Graph
 from fast_trainer.data._sets import EdgeType
 from fast_trainer.importers._edge_rows import EdgeChunk, EdgeRows, add_all
 from fast_trainer.importers._edge_table import EdgeTable
+from fast_trainer.importers._feature_columns import FeatureColumns
+from fast_trainer.importers._feature_file import edge_features
+from fast_trainer.importers._fitting import filled_array
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._label_columns import name_order
-from fast_trainer.importers._like import Precedent
+from fast_trainer.importers._like import Precedent, Template
+from fast_trainer.importers.schemas._horizon import Horizon
 from fast_trainer.importers.schemas._node_type import NodeType
 from fast_trainer.importers.schemas._schema import Schema
 
@@ -34,8 +39,9 @@ class Links:
     table: EdgeTable | None = None
     times: np.ndarray | None = None
     features: Features | None = None
-    encodings: dict[int, Encoding] = field(default_factory=dict)
-    """By the position of their column."""
+    encodings: list[Encoding] | None = None
+    columns: Sequence[int] = ()
+    """The columns that became the features."""
 
     @property
     def is_undirected(self) -> bool:
@@ -43,6 +49,45 @@ class Links:
 
     def chunks(self, code: int | None = None) -> Iterator[EdgeChunk]:
         return self.rows.chunks(self.source.renumbered, self.target.renumbered, code)
+
+    def read_features(self, template: Template | None, horizon: Horizon) -> None:
+        """Encodes an edge table's other columns; with flags, only those that are asked for."""
+        if self.table is None:
+            return
+        table, job, taken = self.table.table, replace(self.job, template=template), self.table.taken
+        wanted = job.config.edge_feature_columns
+        columns = FeatureColumns(table, taken if job.in_schema or wanted or template else range(len(table.names)), job)
+        if job.config.features is not None:
+            self.features, visible = (
+                edge_features(Path(job.config.features), self.rows.num_rows, job),
+                self._visible(horizon),
+            )
+            if job.config.fills_late:
+                self.features, self.encodings = filled_array(self.features, visible, job, visible)
+        elif columns.choices:
+            visible = self._visible(horizon)
+            if (features := columns.encode(table.chunks, visible, visible)) is not None:
+                self.features, self.columns = features, list(columns.encodings)
+                self.encodings = list(columns.encodings.values())
+        job.notes.append("; ".join(filter(None, (self.table.description(), columns.roles({}, taken)))))
+        columns.advise()
+        if wanted and (
+            unread := [choice.position for choice in columns.choices if choice.position not in self.columns]
+        ):
+            raise InputError(
+                f"{table.path}: {table.labels(unread)} in --edge-feature-columns holds free text or nothing; "
+                "name it in --text-columns or --categorical-columns too, or leave it out."
+            )
+
+    def _visible(self, horizon: Horizon) -> np.ndarray:
+        """Returns a mask of the rows whose edges training may see."""
+        visible = np.zeros(self.rows.num_rows, bool)
+        for edges in self.chunks():
+            ends = horizon.nodes[self.source.name][edges.sources] & horizon.nodes[self.target.name][edges.targets]
+            visible[edges.rows] = ends & horizon.covers(
+                None if self.times is None else self.times[edges.rows], len(ends)
+            )
+        return visible
 
     def relations(self) -> Iterator["Relation"]:
         if self.table is None or (values := self.table.relations) is None:
@@ -79,7 +124,7 @@ class Relation:
             sorter, counts[key.target], None if key.source == key.target else counts[key.source]
         )
         times = None if links.times is None else write_npy(folder / "times.npy", _taken(links.times, graph), np.int64)
-        return replace(graph, times=times, features=links.features, encodings=list(links.encodings.values()) or None)
+        return replace(graph, times=times, features=links.features, encodings=links.encodings)
 
 
 def _taken(by_row: np.ndarray, graph: Graph) -> Iterator[np.ndarray]:

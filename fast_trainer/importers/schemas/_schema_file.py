@@ -1,6 +1,7 @@
 """Reads and checks a schema file."""
 
 from dataclasses import fields, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ _COLUMNS = ("ignore_columns", "categorical_columns", "list_columns", "text_colum
 _TABLE = ("time_column", *_COLUMNS, "sheet", "reverse", *_SHARED)
 _NODE = ("id_column", "features", "binarize", "first_id", "node_header", *_TABLE)
 _EDGE = ("source_column", "target_column", "relation_column", "weight_column", "edge_feature_columns")
-_EDGE_TABLE = (*_EDGE, "undirected", "edge_header", *_TABLE)
+_EDGE_TABLE = (*_EDGE, "undirected", "edge_header", "features", "binarize", *_TABLE)
 _SPLITS = ("random_split", "split_times")
 _TASK_TABLE = ("id_column", "node_header", "sheet", *_READING)
 _EXAMPLE = (*LABEL_OPTIONS, "time_column", *_SPLITS, "seed", *_TASK_TABLE)
@@ -72,6 +73,10 @@ def _config(entry: Entry, options: dict[str, Any]) -> ImportConfig:
 
 
 def _table_config(entry: Entry, names: tuple[str, ...], shared: dict[str, Any], **more: Any) -> ImportConfig:
+    for name in ("categorical_columns", "list_columns", "text_columns", "edge_feature_columns"):
+        entry.at_most_one("features", name)
+    if "binarize" in entry and "features" not in entry:
+        raise entry.error("needs features", "binarize")
     if "text_columns" not in entry:
         if "text_model" in entry:
             raise entry.error("needs text_columns", "text_model")
@@ -85,8 +90,6 @@ def _node_entry(entry: Entry, types: list[str], shared: dict[str, Any]) -> NodeE
     for name in ("keys", "time_from", "time_column", "sheet", *_COLUMNS):
         if name in entry and "file" not in entry:
             raise entry.error("needs a table; name it under file", name)
-    for name in ("categorical_columns", "list_columns", "text_columns"):
-        entry.at_most_one("features", name)
     if "features" in entry and "file" in entry and entry.file("features").samefile(entry.file("file")):
         raise entry.error("names the table itself, whose columns become features anyway; leave it out", "features")
     keys = entry.entry("keys")
@@ -119,17 +122,17 @@ def _example_entry(
 ) -> ExampleEntry:
     entry = root.entry("examples")
     is_link = "task" in entry and entry.text("task") == "link"
-    for name in (*(key for key in _LINK_KEYS if key in entry.names), *["task"] * is_link):
+    if name := next((key for key in _LINK_KEYS if key in entry.names), "task" if is_link else None):
         raise entry.error("asks for examples that are edges or links, which this version cannot import", name)
     entry.allow(("nodes", "file", "splits", *_EXAMPLE))
     node_type = entry.one_of("nodes", nodes, "the node types") if entry.names else next(iter(nodes))
     _check_examples(entry, nodes[node_type], f"nodes.{node_type}")
-    at_top = [name for name in _SPLITS if name in root]
     root.at_most_one(*_SPLITS)
-    entry.at_most_one("split_column", "splits", *_SPLITS)
-    for name in ("split_column", "splits", *_SPLITS) if at_top else ():
-        if name in entry:
-            raise entry.error(f"cannot go with {at_top[0]}; keep one", name)
+    entry.at_most_one(*_SPLITS)
+    entry.at_most_one("split_column", "splits")
+    for at_top, name in product(_SPLITS, _SPLITS):
+        if at_top in root and name in entry:
+            raise entry.error(f"cannot go with the schema's {at_top}; keep one", name)
     options = shared | root.options((*_SPLITS, "seed")) | entry.options(_EXAMPLE)
     if not flags.keys().isdisjoint(_SPLITS):
         options |= dict.fromkeys(_SPLITS)

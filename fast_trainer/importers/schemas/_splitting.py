@@ -1,6 +1,5 @@
-"""Splits the examples of a typed or timed import, and says how far in time training sees."""
+"""Splits the examples of a typed or timed import."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from fast_trainer.core._errors import InputError
-from fast_trainer.data._examples import Examples, RowExamples
+from fast_trainer.data._examples import Examples
 from fast_trainer.data._splits import DEFAULT_FRACTIONS, STANDARD_SPLITS, random_splits, select
 from fast_trainer.data._times import Clock
 from fast_trainer.importers._id_columns import id_column_of, names_an_id
@@ -35,8 +34,8 @@ def nodes_listed_in(path: Path, nodes: NodeType) -> np.ndarray:
         (found,), kept = unknown.resolve([ids], lambda row: f"{path}, entry {row}")
         numbers.append(found[kept])
     else:
-        table = job.open_table(path, nodes.inputs.id_names, names_an_id, is_known_id=nodes.index.__contains__)
-        named = table.find(*map(plain_name, nodes.inputs.id_names))
+        table = job.open_table(path, nodes.column_names, names_an_id, is_known_id=nodes.index.__contains__)
+        named = table.find(*map(plain_name, nodes.column_names))
         column = int(table.is_row_counter(0) and len(table.names) == 2) or id_column_of(table, None)
         column = column if named is None else named
         if not table.has_header and len(table.names) > 1:
@@ -53,8 +52,10 @@ def nodes_listed_in(path: Path, nodes: NodeType) -> np.ndarray:
 def with_splits(examples: Examples, count: int, clock: Clock | None, job: ImportJob) -> Examples:
     config, times = job.config, examples.times
     rows = np.arange(count) if examples.labels is None else np.flatnonzero(examples.labels.known())
+    if examples.splits and (config.split_times or config.random_split):
+        job.warnings.append(f"{'--split-times' if config.split_times else '--random-split'} replaces the given splits")
     if config.split_times is not None:
-        starts = _starts(clock, job)
+        starts = split_starts(clock, job)
         if times is None and examples.labels is not None:
             raise InputError(
                 "--split-times splits the examples by their time, but they have none; "
@@ -75,7 +76,8 @@ def with_splits(examples: Examples, count: int, clock: Clock | None, job: Import
     return replace(examples, splits=random_splits(examples.labels, count, fractions, config.seed))
 
 
-def _starts(clock: Clock | None, job: ImportJob) -> list[int]:
+def split_starts(clock: Clock | None, job: ImportJob) -> list[int]:
+    """Returns the times at which valid and test start."""
     if clock is None:
         raise InputError("--split-times needs times; name their column with --time-column.")
     starts = [clock.ticks(time, "A time in --split-times") for time in job.config.split_times or ()]
@@ -96,29 +98,3 @@ def _split_at(starts: list[int], examples: Examples, rows: np.ndarray, clock: Cl
         span = f"{clock.text(int(times.min()))} to {clock.text(int(times.max()))}"
         job.warnings.append(f"--split-times leaves {' and '.join(empty)} empty; the examples run from {span}")
     return replace(examples, splits=splits)
-
-
-def last_training_time(examples: Examples, clock: Clock | None, job: ImportJob) -> int | None:
-    """Returns the time after which no training example sees anything, or None if they see all."""
-    if examples.times is not None and len(rows := examples.labelled("train")):
-        return int(examples.times[rows].max())
-    return None if job.config.split_times is None else _starts(clock, job)[0] - 1
-
-
-def doubts_of_splits(examples: Examples, node_times: np.ndarray | None, clock: Clock | None) -> Iterator[str]:
-    """Yields a warning for each way in which the examples let answers leak."""
-    times, (train, test) = examples.times, (examples.labelled(name) for name in ("train", "test"))
-    if times is None and clock is not None and examples.labels is not None:
-        yield "the examples have no time, so they see every row, also those that came after their labels were known"
-    if times is not None and len(train) and (early := np.count_nonzero(times[test] < times[train].max())):
-        yield f"{early:,} test example(s) are earlier than the last training example; --split-times would avoid that"
-    if isinstance(examples, RowExamples):
-        questions = np.column_stack([examples.nodes] if times is None else [examples.nodes, times])
-        asked = [np.unique(questions[rows], axis=0) for rows in (train, test)]
-        if repeats := sum(map(len, asked)) - len(np.unique(np.concatenate(asked), axis=0)):
-            at = "" if times is None else " at the same time"
-            yield f"{repeats:,} node(s) are in both train and test{at}, which leaks their labels"
-    if times is not None and node_times is not None:
-        own = node_times[examples.nodes] if isinstance(examples, RowExamples) else node_times
-        if unborn := np.count_nonzero(own > times):
-            yield f"{unborn:,} example(s) are earlier than their node's own time, and see its columns all the same"

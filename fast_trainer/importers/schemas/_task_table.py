@@ -25,7 +25,7 @@ class TaskTable:
         config, self._nodes, self._job = job.config, nodes, job
         self._table = table = job.open_table(
             path,
-            (config.id_column, config.time_column, config.label_column, config.split_column, *nodes.inputs.id_names),
+            (config.id_column, config.time_column, config.label_column, config.split_column, *nodes.column_names),
             names_an_id,
             header=config.node_header,
             header_flag="node-header",
@@ -37,7 +37,7 @@ class TaskTable:
         split = table.column(config.split_column, "--split-column") if config.split_column else table.find("split")
         splits = [] if split is None else [split]
         taken = [*times, *splits, *labels]
-        named = None if config.id_column else table.find(*map(plain_name, nodes.inputs.id_names))
+        named = None if config.id_column else table.find(*map(plain_name, nodes.column_names))
         self._id_column = id_column_of(table, config.id_column, taken) if named is None else named
         if len({self._id_column, *taken}) <= len(taken):
             raise InputError(f"{path}: the id, time, label and split must be different columns.")
