@@ -9,7 +9,7 @@ from fast_trainer.core._registry import Registry
 
 NONE, ORACLE, LOOKAHEAD = "none", "oracle", "lookahead"
 DEFAULT_CACHE, DEFAULT_SIZE, DEFAULT_WINDOW = "vip", 0.2, 32
-SIZE_HELP = "a rank keeps A x nodes / ranks remote rows"
+SIZE_HELP = "a rank keeps A x nodes / ranks remote rows; with types, A / ranks of the features' bytes"
 WINDOW_HELP = "coming batches that the lookahead cache knows"
 
 _SCORED = {

@@ -6,6 +6,7 @@ import numpy as np
 
 from fast_trainer.cache._access import ByType, access_probability, batch_counts, drawing_hops, spread, zeros
 from fast_trainer.cache._context import GraphContext
+from fast_trainer.cache._ownership import divided_sets
 from fast_trainer.data._graph import Graph
 from fast_trainer.data._sets import EdgeType
 
@@ -30,8 +31,13 @@ def degree(context: GraphContext) -> np.ndarray:
 
 
 def halo(context: GraphContext) -> np.ndarray:
-    """The seeds' neighbours; first those next to the most seeds."""
-    return where_positive(_walk(context, lambda visits, edges: visits, most_steps=1))
+    """The seeds' neighbours; first those next to the most seeds. It looks past neighbours that have no features."""
+    for steps in range(1, context._workload.num_hops + 1):
+        visits = _walk(context, lambda visits, edges: visits, most_steps=steps)
+        by_type = context._joint.split(visits)
+        if any(by_type[name].any() for name in divided_sets(context._workload.data)):
+            break
+    return where_positive(visits)
 
 
 def paths(context: GraphContext) -> np.ndarray:

@@ -79,15 +79,6 @@ class Workload:
         """Whether some rows belong to other ranks."""
         return self.is_partitioned and self.num_ranks > 1
 
-    @property
-    def owners(self) -> RangePartitionBook:
-        """Each rank's nodes. Requires `fetches`."""
-        return self.data.book.merged(self.num_ranks)
-
-    @property
-    def local_nodes(self) -> slice:
-        return self.owners[self.rank] if self.fetches else slice(0, self.data.nodes.count)
-
     @cached_property
     def seed_nodes(self) -> np.ndarray:
         """The nodes that can be seeds on this rank, once for each example that has them."""

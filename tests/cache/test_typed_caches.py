@@ -8,6 +8,7 @@ import fast_trainer as ft
 from fast_trainer.cache._access import access_probability
 from fast_trainer.cache._choice import CacheChoice
 from fast_trainer.cache._names import STRATEGIES
+from fast_trainer.cache._ownership import own_nodes
 from fast_trainer.sampling._host_sampler import HostSampler
 from tests.cache.slow_caches import slow_typed_vip
 from tests.helpers import partitioned, workload_of
@@ -56,6 +57,16 @@ def test_one_budget_in_bytes_holds_remote_rows_that_can_be_drawn(parts, name):
     fanouts = {key: [3, 3] if key[1] == "cites" else [0, 0] for key in parts.edge_types}
     planners = CacheChoice(name, 9).planners(workload_of(parts, fanouts, 8, rank=1, num_ranks=2))
     assert len(planners["author"].first_held) == 0 < len(planners["paper"].first_held)
+
+
+def test_the_halo_reaches_past_a_type_without_features(tmp_path):
+    data = hetero_data()
+    del data["author"].x, data["cites"]
+    data["author"].num_nodes = 45
+    workload = workload_of(partitioned(ft.Dataset.from_pyg(data), tmp_path / "parts", 2), [-1, -1], 1000)
+    (sample,) = HostSampler(workload.data, 2).samples(workload.steps(0))
+    remote = [node for node in sample.nodes["paper"].tolist() if node >= own_nodes(workload, "paper").stop]
+    assert CacheChoice("halo", 9).planners(workload)["paper"].first_held.tolist() == sorted(remote) != []
 
 
 def test_a_strategy_of_ones_own_scores_all_types_in_one_graph(parts, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 
 import fast_trainer as ft
 from fast_trainer.cache._access import access_probability
+from fast_trainer.cache._ownership import own_nodes
 from fast_trainer.data import _arrays
 from fast_trainer.data._describe import describe
 from fast_trainer.partition import _multilevel, _renumbering
@@ -86,7 +87,7 @@ def test_the_hottest_rows_of_a_part_come_first(tiny, tmp_path):
     parts = partitioned(ft.Dataset.open(tiny), tmp_path / "parts", 4, fanouts=[3, 2], batch_size=16)
     for rank in range(4):
         workload = workload_of(parts, [3, 2], 16, rank=rank)
-        heat = access_probability(workload)["node"][workload.local_nodes]
+        heat = access_probability(workload)["node"][own_nodes(workload, "node")]
         assert (np.diff(heat) <= 1e-6).all() and heat[0] > 5 * heat[-1]
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 import fast_trainer as ft
+from fast_trainer.cache._ownership import own_nodes
 from fast_trainer.cache._ranking import ranking_of
 from tests.cache.slow_caches import slow_misses
 from tests.helpers import sampled_nodes, shared_data, workload_of
@@ -25,7 +26,7 @@ def test_every_count_equals_a_slow_one(cli, tiny_in_parts, ranks):
     expected, local, total = Counter(), 0, 0
     for rank in range(ranks):
         workload = workload_of(dataset, [4, 3], 64, seed=5, rank=rank, num_ranks=ranks)
-        epochs, own = [sampled_nodes(workload, epoch) for epoch in range(2)], workload.local_nodes
+        epochs, own = [sampled_nodes(workload, epoch) for epoch in range(2)], own_nodes(workload, "node")
         nodes = [node for batches in epochs for batch in batches for node in batch]
         remote = Counter(node for node in nodes if not own.start <= node < own.stop)
         local, total = local + len(nodes) - remote.total(), total + len(nodes)
