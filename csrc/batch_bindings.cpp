@@ -135,10 +135,10 @@ void bind_batches(nb::module_& m) {
   nb::class_<Timing>(m, "Timing")
       .def(
           "__init__",
-          [](Timing* timing, const Ids& times, int64_t frozen_at, bool latest, double ticks_per_unit) {
-            new (timing) Timing{copy_of(times), frozen_at, latest, ticks_per_unit};
+          [](Timing* timing, const Ids& times, const Ids& horizons, bool latest, double ticks_per_unit) {
+            new (timing) Timing{copy_of(times), copy_of(horizons), latest, ticks_per_unit};
           },
-          "times"_a.noconvert(), "frozen_at"_a, "latest"_a, "ticks_per_unit"_a);
+          "times"_a.noconvert(), "horizons"_a.noconvert(), "latest"_a, "ticks_per_unit"_a);
 
   nb::class_<HeldMaker>(m, "BatchMaker")
       .def(nb::init<std::vector<HeldNodeSet>, std::vector<HeldRelation>, std::vector<std::optional<HeldTable>>, bool,

@@ -74,12 +74,11 @@ Sample sample_blocks(Sampler& sampler, const SampleRequest& request, const Weigh
     reject("Only a graph without types and times can be fused.");
   }
   SamplingRules rules;
-  std::vector<int64_t> horizons;
   if (timing) {
-    for (const int64_t time : timing->times) horizons.push_back(std::min(time, timing->frozen_at));
+    if (timing->horizons.size() != timing->times.size()) reject("Each group needs a time and a horizon.");
     // Later rows may change the nodes' numbers, so those must not decide the order of examples that are kept apart.
     const bool apart = std::ranges::any_of(request.seeds, [](const SetSeeds& set) { return !set.groups.empty(); });
-    rules = {Frontier::kAllNodes, GroupViews{horizons, true, timing->latest}, apart, true};
+    rules = {Frontier::kAllNodes, GroupViews{timing->horizons, true, timing->latest}, apart, true};
   }
   std::vector<NodeList> nodes = sampler.start(request.seeds, rules, pools);
   Sample result;

@@ -24,7 +24,7 @@ struct Sample {
 // When a batch's examples are asked, in a graph with times.
 struct Timing {
   std::vector<int64_t> times;     // one for each group; ages count back from it
-  int64_t frozen_at = INT64_MAX;  // no group sees what is later
+  std::vector<int64_t> horizons;  // one for each group, which sees nothing later
   bool latest = false;            // see GroupViews
   double ticks_per_unit = 1;      // the unit of ages
 };

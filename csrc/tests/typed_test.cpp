@@ -18,7 +18,7 @@ void check_hop(const ListedRelation& listed, const SampledHop& hop, const Sample
                const SampledNodes& targets, const Timing& timing) {
   const auto indptr = hop.indptr.span<int64_t>(), ids = hop.edge_ids->span<int64_t>();
   for (size_t i = 0; i + 1 < indptr.size(); ++i) {
-    const int64_t group = targets.groups->as<int64_t>()[i], until = std::min(timing.times[group], timing.frozen_at);
+    const int64_t group = targets.groups->as<int64_t>()[i], until = timing.horizons[group];
     std::multiset<int64_t> expected;
     for (size_t id = 0; id < listed.targets.size(); ++id) {
       const bool is_visible = listed.times.empty() || listed.times[id] <= until;
@@ -56,8 +56,9 @@ void typed_samples_see_only_their_own_past() {
     // Two sets have seeds, which either share one time or are cut into two groups.
     const std::vector<int64_t> groups = round % 3 ? std::vector<int64_t>{0, 1, 2} : std::vector<int64_t>();
     const SetSeeds first{{0, 0}, groups}, second{{sets[1].count - 1, 0}, groups};
-    Timing timing{{between(0, 9), between(0, 9)}, between(5, 12)};
+    Timing timing{{between(0, 9), between(0, 9)}, {}};
     timing.times.resize(groups.empty() ? 1 : 2);
+    for (const int64_t time : timing.times) timing.horizons.push_back(std::min<int64_t>(time, between(5, 12)));
     const std::vector<Hop> all(relations.size(), {-1, false, 0});
     const BatchRequest request{{{first, second, {}}, {all, all, all}, timing}};
     const Sample sample = BatchMaker({sets, relations}, {}, 3, 0).make(request, StopFlag()).sample;

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fast_trainer.core._options import boolean, check_options, one_of, option, whole
+from fast_trainer.core._options import boolean, check_options, one_of, option, share, whole
 from fast_trainer.sampling._fanouts import Fanouts, checked_fanouts
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ FUSE_HELP = "sum the outermost hop where its rows are stored: auto (where that i
 
 # A small graph would otherwise get too few updates to learn anything.
 _LEAST_STEPS, _LEAST_BATCH = 8, 32
+_STALE_SHARE = 0.5
 _TYPED_DEFAULTS: dict[str, Any] = {"fanouts": (10, 10)}
 _TIMED_DEFAULTS: dict[str, Any] = {"fanouts": (10, 5), "dropout": 0.2}
 
@@ -48,6 +49,13 @@ class SamplingConfig:
     freeze_at: str | None = option(
         None, "with times, hide all that is later from every example", lambda _, time: str(time), "TIME"
     )
+    stale_share: float | None = option(
+        None,
+        "with --freeze-at, the share of training examples whose history ends as early as a later example's does "
+        f"(default: {_STALE_SHARE}; your own model: 0)",
+        share,
+        "P",
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -65,10 +73,12 @@ def defaults_of(data: "GraphData") -> "Defaults":
 
 
 def with_defaults(config: Config, data: "GraphData") -> Config:
-    """Fills in the `fanouts`, `batch_size` and `neighbours` that suit this data."""
+    """Fills in the options that suit this data."""
     (fanouts, batch_size, _), num_training = defaults_of(data), len(data.examples.labelled("train"))
     while batch_size > _LEAST_BATCH and num_training < _LEAST_STEPS * batch_size:
         batch_size //= 2
     if config.neighbours is None and data.clock is not None:
         config = dataclasses.replace(config, neighbours="uniform" if config.replace or config.weighted else "latest")
+    if config.stale_share is None and config.freeze_at is not None:
+        config = dataclasses.replace(config, stale_share=_STALE_SHARE)
     return dataclasses.replace(config, fanouts=config.fanouts or fanouts, batch_size=config.batch_size or batch_size)

@@ -52,7 +52,7 @@ class HostExtras:
         if self.timed is None:
             return self.graph.in_degrees(self.sources)
         timing, degrees = self.timed.timing, np.empty_like(self.sources)
-        until = np.minimum(timing.times[self.timed.source_groups], timing.frozen_at)
+        until = timing.horizons[self.timed.source_groups]
         self.graph.native().count_visible(self.sources, until, degrees)
         return degrees
 

@@ -27,8 +27,8 @@ class Timing(NamedTuple):
 
     times: np.ndarray
     """One for each group of seeds. Ages count back from it."""
-    frozen_at: int
-    """No example sees what is later."""
+    horizons: np.ndarray
+    """One for each group, which sees nothing later. It is the group's time, unless the history is frozen."""
     latest: bool
     """Whether a hop takes the latest of the visible edges."""
     ticks_per_unit: int

@@ -11,11 +11,12 @@ from fast_trainer.core._errors import InputError
 from fast_trainer.data._examples import Seeds
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._sets import EdgeType
-from fast_trainer.data._times import MOST_TICKS
+from fast_trainer.data._times import MOST_TICKS, NO_TIME
 from fast_trainer.sampling._config import SamplingConfig
 from fast_trainer.sampling._fanouts import by_relation
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.sampling._schedule import SeedSchedule
+from fast_trainer.sampling._staleness import drawn_lags, lags_behind
 from fast_trainer.sampling._step import Hop, Step, Timing
 
 
@@ -43,6 +44,8 @@ class Workload:
         if self.data.clock is None and (self.sampling.neighbours == "latest" or self.sampling.freeze_at is not None):
             option = "neighbours latest" if self.sampling.freeze_at is None else "freeze_at (--freeze-at)"
             raise InputError(f"{option} needs times, but the dataset has none; import it with a time column.")
+        if self.sampling.stale_share and self.sampling.freeze_at is None:
+            raise InputError("--stale-share imitates a frozen history, so it needs --freeze-at.")
         for edges in self._drawn_by_weight:
             self.data.edge_sets[edges].check_drawable_by_weight()
         _ = self.fanouts_by_relation, self._frozen_at  # Both refuse bad options.
@@ -100,7 +103,7 @@ class Workload:
             key, examples, ranks = random_key(self.seed, *place), self.examples[positions], self._ranks_of(positions)
             seeds = self.data.examples.seeds(examples[ranks == self.rank])
             hops, recording = self._hops(key), self._recordings[step] if how.replay else None
-            yield Step(seeds, hops, key, examples, ranks, recording, self._timing(seeds))
+            yield Step(seeds, hops, key, examples, ranks, recording, self._timing(seeds, key, ranks))
 
     def _hops(self, key: int) -> list[dict[EdgeType, Hop]]:
         how, hops = self.sampling, [dict[EdgeType, Hop]() for _ in range(self.num_hops)]
@@ -110,12 +113,20 @@ class Workload:
                 hops[hop][relation] = Hop(fanout, how.replace, own_key, how.labor, relation in self._drawn_by_weight)
         return hops
 
-    def _timing(self, seeds: Seeds) -> Timing | None:
+    def _timing(self, seeds: Seeds, key: int, ranks: np.ndarray) -> Timing | None:
         """Examples without a time stand at the end of what is visible."""
         if (clock := self.data.clock) is None:
             return None
         times = np.array([min(clock.end, self._frozen_at)]) if seeds.times is None else seeds.times
-        return Timing(times, self._frozen_at, self.sampling.neighbours == "latest", clock.ticks_per_unit)
+        horizons = np.minimum(times, self._frozen_at)
+        if self.sampling.stale_share and len(self._lags):
+            lags = drawn_lags(self._lags, self.sampling.stale_share, key, len(ranks))[ranks == self.rank]
+            horizons = np.minimum(horizons, np.maximum(times, NO_TIME + lags) - lags)
+        return Timing(times, horizons, self.sampling.neighbours == "latest", clock.ticks_per_unit)
+
+    @cached_property
+    def _lags(self) -> np.ndarray:
+        return lags_behind(self._frozen_at, self.data.examples.times)
 
     @cached_property
     def _frozen_at(self) -> int:

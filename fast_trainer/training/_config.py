@@ -129,6 +129,8 @@ class BatchShape:
 
 def resolved(config: TrainConfig, data: "GraphData") -> TrainConfig:
     """Fills in the defaults that depend on the dataset."""
+    if config.stale_share is None and config.freeze_at is not None and config.model not in BUILT_IN_MODELS:
+        config = dataclasses.replace(config, stale_share=0.0)
     dropout = defaults_of(data).dropout if config.dropout is None else config.dropout
     config = with_defaults(dataclasses.replace(config, dropout=dropout), data)
     for name in ("valid_fanouts", "test_fanouts"):
