@@ -18,7 +18,7 @@ AGE_WIDTH = 10
 UNKNOWN_NODE = -1
 """A node number that every table of embeddings answers with zeros."""
 _RELU = Activation(relu=True)
-_WIDEST_RAW_ROW = 512
+_WIDEST_RAW_ROW, _NARROWEST_ENCODING = 512, 32
 
 
 class Recency(nn.Module):
@@ -84,8 +84,11 @@ class NodeEncoder(nn.Module):
         super().__init__()
         self.in_channels, self.timed = shape.width, shape.timed
         has_layer = shape.timed or shape.from_columns or shape.embedded or shape.width > _WIDEST_RAW_ROW
-        self.out_channels = hidden_channels if has_layer else shape.width
-        self.lin = nn.Linear(shape.width + AGE_WIDTH * shape.timed, hidden_channels) if has_layer else None
+        inputs = shape.width + AGE_WIDTH * shape.timed
+        # Every relation from this type multiplies by the result's width, so a few columns get a narrow one.
+        width = hidden_channels if shape.embedded else min(hidden_channels, max(inputs, _NARROWEST_ENCODING))
+        self.out_channels = width if has_layer else shape.width
+        self.lin = nn.Linear(inputs, width) if has_layer else None
         self.embedding = IdEmbedding(shape.embedded, hidden_channels) if shape.embedded else None
 
     def forward(self, x: Tensor, recency: Tensor | None, n_id: Tensor | None, activation: Activation) -> Tensor:
@@ -105,13 +108,13 @@ class EdgeEncoder(nn.Module):
     def __init__(self, shape: EdgeShape, source_channels: int, out_channels: int) -> None:
         super().__init__()
         self.shape, self.out_channels = shape, out_channels
-        self.lin_edge = nn.Linear(shape.width + AGE_WIDTH * shape.timed, out_channels)
+        self.lin_edge = nn.Linear(shape.width + AGE_WIDTH * shape.has_own_times, out_channels)
         self.lin_source = nn.Linear(source_channels, out_channels, bias=False)
 
     def forward(self, x: Tensor, block: Block, recency: Recency | None) -> Tensor:
-        attributes = block.edge_attr if self.shape.width else None
-        ages = block.edge_age if self.shape.timed else None
-        if (0 if attributes is None else attributes.shape[1], ages is not None) != (self.shape.width, self.shape.timed):
+        width, reads_ages = self.shape.width, self.shape.has_own_times
+        attributes, ages = block.edge_attr if width else None, block.edge_age if reads_ages else None
+        if (0 if attributes is None else attributes.shape[1], ages is not None) != (width, reads_ages):
             raise InputError("A relation lacks the edge features or the times that the model was built for.")
         inputs = [] if attributes is None else [attributes]
         inputs += [] if ages is None or recency is None else [recency(ages)]

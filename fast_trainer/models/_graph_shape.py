@@ -34,6 +34,8 @@ class EdgeShape:
 
     width: int = 0
     timed: bool = False
+    has_own_times: bool = False
+    """Whether the times say more than those of the edges' ends. A foreign key's are those of its row."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,9 @@ class GraphShape:
             for name, nodes in data.node_sets.items()
         }
         edges = {
-            key: EdgeShape(0 if edges.features is None else edges.features.width, edges.times is not None)
+            key: EdgeShape(
+                edges.features.width if edges.features else 0, edges.times is not None, _own_times(data, key)
+            )
             for key, edges in data.edge_sets.items()
         }
         return cls(nodes, edges, data.examples.node_set, _time_span(data))
@@ -122,6 +126,19 @@ def _embedded_types(data: GraphData, choice: str) -> set[str]:
     others = small - {data.examples.node_set}
     has_features = any(each.features is not None for each in (*data.node_sets.values(), *data.edge_sets.values()))
     return others if others or has_features else small
+
+
+def _own_times(data: GraphData, key: EdgeType) -> bool:
+    edges = data.edge_sets[key]
+
+    def repeats(node_times: np.ndarray | None, end: int) -> bool:
+        return node_times is not None and all(
+            np.array_equal(times[positions], node_times[ends[end]]) for positions, *ends in edges.edge_chunks()
+        )
+
+    if (times := edges.times) is None:
+        return False
+    return not (repeats(data.node_sets[key.source].times, 0) or repeats(data.node_sets[key.target].times, 1))
 
 
 def _time_span(data: GraphData) -> float:

@@ -36,7 +36,7 @@ class TypedLayer(nn.Module):
         message_widths = []
         for number, key in enumerate(self.relations):
             message_widths.append([widths[key.source]])
-            if (edges := shape.edges[key]).width or edges.timed:
+            if (edges := shape.edges[key]).width or edges.has_own_times:
                 message_widths[-1].append(min(out_channels, _WIDEST_EDGE_ROW))
                 self.edge_encoders[str(number)] = EdgeEncoder(edges, *message_widths[-1])
         self._build(widths[target], message_widths, out_channels)

@@ -1,11 +1,14 @@
 """Whether a run's model suits a graph with types, times or edge features."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import nn
 
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.models._gnns import LayeredModel
-from fast_trainer.models._graph_shape import GraphShape
+from fast_trainer.models._graph_shape import EdgeShape, GraphShape, NodeShape
 from fast_trainer.models._registry import BUILT_IN_MODELS
 from fast_trainer.models._typed_gnns import TYPED_MODELS, TypedModel, shape_of
 from fast_trainer.sampling._block import NO_GCN_TERMS
@@ -53,4 +56,5 @@ def _built_in_components(config: TrainConfig) -> list[str]:
 
 
 def _inputs(shape: GraphShape) -> object:
-    return {name: (nodes.width, nodes.timed) for name, nodes in shape.nodes.items()}, shape.edges, shape.seed_type
+    sets: list[Mapping[Any, NodeShape | EdgeShape]] = [shape.nodes, shape.edges]
+    return shape.seed_type, {key: (each.width, each.timed) for by_key in sets for key, each in by_key.items()}
