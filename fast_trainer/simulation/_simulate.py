@@ -70,9 +70,7 @@ def _own_bytes(workload: Workload, costs: Costs) -> np.ndarray:
 
 
 def _first_hop(dataset: Dataset, config: SimulateConfig, workload: Workload) -> FirstHop | None:
-    if config.fuse == "on" and not workload.data.is_plain:
-        raise InputError("--fuse is on, but a graph with types, times or edge features cannot be fused; choose auto.")
-    if config.fuse == "off" or not workload.data.is_plain:
+    if config.fuse == "off":
         return None
     model = build_model(
         config.model,
@@ -81,6 +79,8 @@ def _first_hop(dataset: Dataset, config: SimulateConfig, workload: Workload) -> 
         dataset.num_classes or 2,
         workload.num_hops,
         dropout=config.dropout,
+        dataset=dataset,
+        node_embeddings="off",
     )
     kind = chosen_fusion(config.fuse, model, workload.data)
     # The weights change no plan.

@@ -8,8 +8,9 @@ import fast_trainer as ft
 from fast_trainer.cache._ownership import own_nodes
 from fast_trainer.cache._ranking import ranking_of
 from tests.cache.slow_caches import slow_misses
-from tests.helpers import sampled_nodes, shared_data, workload_of
+from tests.helpers import partitioned, sampled_nodes, shared_data, workload_of
 from tests.partition.test_partition import assert_balanced
+from tests.typed_graphs import hetero_data
 
 CACHES = ["none", "degree", "halo", "paths", "random-walk", "simulation", "vip", "oracle", "lookahead"]
 SMALL = ("--fanouts", "4,3", "--batch-size", 64, "--epochs", 2, "--seed", 5, "--fuse", "off")
@@ -115,3 +116,19 @@ def test_fusing_follows_the_model_and_never_costs_bytes(cli, tiny_in_parts):
         )
     assert simulated(cli, *sweep, "--fuse", "auto", "--model", "gat") == plain
     assert "names no first_hop" in cli.refuses("simulate", *sweep, "--fuse", "on", "--model", "gat")
+
+
+def test_a_typed_graph_is_not_fused_and_may_have_no_rows_to_fetch(cli, tmp_path):
+    data = hetero_data()
+    partitioned(ft.Dataset.from_pyg(data), tmp_path / "parts", 2)
+    command = ("simulate", tmp_path / "parts", *SMALL[:-2])
+    assert "fuse" in cli.refuses(*command, "--fuse", "on")
+    assert "choose sage or gat" in cli.refuses(*command, "--model", "gcn")
+    (row,) = simulated(cli, *command[1:], "--row-bytes", 96).values()
+    assert row["remote_bytes"] == 100 * row["remote_rows"] > 0 == row["partial_sums"]
+
+    for name in ("author", "paper"):
+        data[name].num_nodes = len(data[name].pop("x"))
+    partitioned(ft.Dataset.from_pyg(data), tmp_path / "bare", 2)
+    for row in simulated(cli, tmp_path / "bare", *SMALL, "--cache", "vip,oracle").values():
+        assert row["remote_rows"] == row["memory_bytes"] == 0 < row["local_rows"]
