@@ -21,7 +21,7 @@ from fast_trainer.data._graph import index_dtype
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._joint import JointNodes
 from fast_trainer.data._sets import only
-from fast_trainer.models._registry import build_model
+from fast_trainer.models._registry import BUILT_IN_MODELS, build_model
 from fast_trainer.sampling._config import with_defaults
 from fast_trainer.sampling._first_hop import FirstHop, chosen_fusion
 from fast_trainer.sampling._host_sampler import HostSampler
@@ -92,6 +92,8 @@ def _workload(dataset: Dataset, config: SimulateConfig) -> Workload:
     examples = data.examples.labelled("train")
     if len(examples) == 0:
         raise InputError("The split train has no examples to train on; import the data with --random-split.")
+    if config.stale_share is None and config.model not in BUILT_IN_MODELS:
+        config = dataclasses.replace(config, stale_share=0.0)  # As in `train`.
     sampling, num_ranks = with_defaults(config, data), config.ranks or len(data.book)
     return Workload(data=data, examples=examples, sampling=sampling, seed=config.seed, num_ranks=num_ranks)
 

@@ -101,6 +101,17 @@ def test_passes_may_be_left_early(on_ranks, parts):
     assert on_ranks(2, leave_early, parts / "typed") == [(True, "Rank 1 left its pass", True), (True, "", True)]
 
 
+class SeedsAlone(nn.Module):
+    """A user's model, for which `train` and `simulate` must choose the same defaults."""
+
+    def __init__(self, in_channels, hidden_channels, out_channels, num_layers):
+        super().__init__()
+        self.output = nn.Linear(in_channels["paper"], out_channels)
+
+    def forward(self, x, blocks):
+        return self.output(x["paper"][: blocks[-1]["paper", "cites", "paper"].num_dst])
+
+
 def trained(path, options, out=None, model=None):
     torch.manual_seed(0)
     trainer = ft.Trainer(own_copy(path), model and model(), ft.TrainConfig(**SMALL | options, device="cpu"), out)
@@ -118,17 +129,19 @@ def assert_two_ranks_equal_one(on_ranks, path, options, out=None, model=None):
 
 
 @pytest.mark.parametrize(
-    ("kind", "model", "cache"),
+    ("kind", "options"),
     [
-        ("typed", "sage", "vip"),
-        ("timed", "gat", "lookahead"),
-        ("task table", "sage", "vip"),
-        ("one type", "sage", "none"),
+        ("typed", {}),
+        ("timed", {"model": "gat", "cache": "lookahead"}),
+        ("task table", {"freeze_at": "12"}),
+        ("task table", {"freeze_at": "12", "model": f"{__name__}:SeedsAlone"}),
+        ("one type", {"cache": "none"}),
     ],
 )
-def test_two_ranks_equal_one_and_move_what_simulate_predicts(cli, on_ranks, parts, tmp_path, kind, model, cache):
-    assert_two_ranks_equal_one(on_ranks, parts / kind, {"model": model, "cache": cache}, tmp_path / "run")
-    flags = ("--cache", cache, "--model", model, "--fanouts", "3,2", "--batch-size", 24, "--epochs", 2, "--ranks", 2)
+def test_two_ranks_equal_one_and_move_what_simulate_predicts(cli, on_ranks, parts, tmp_path, kind, options):
+    assert_two_ranks_equal_one(on_ranks, parts / kind, options, tmp_path / "run")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += ["--fanouts", "3,2", "--batch-size", 24, "--epochs", 2, "--ranks", 2]
     (predicted,) = json.loads(cli("simulate", parts / kind, *flags, "--json"))
     for name in TRAFFIC:
         assert sum(epoch[name] for epoch in read_metrics(tmp_path / "run")) == predicted[name]
