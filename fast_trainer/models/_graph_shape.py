@@ -9,7 +9,7 @@ import numpy as np
 from fast_trainer.core._errors import InputError
 from fast_trainer.data._arrays import row_chunks
 from fast_trainer.data._graph_data import GraphData
-from fast_trainer.data._sets import EdgeType, only
+from fast_trainer.data._sets import EdgeSet, EdgeType, NodeSet, only
 from fast_trainer.data._times import NO_TIME
 
 # A table of embeddings has a dense gradient, so each of its rows costs time in every step.
@@ -87,6 +87,10 @@ class GraphShape:
         return len(self.nodes) > 1 or len(self.edges) > 1
 
     @property
+    def has_ages(self) -> bool:
+        return any(nodes.timed for nodes in self.nodes.values()) or any(edges.timed for edges in self.edges.values())
+
+    @property
     def in_channels(self) -> int | dict[str, int]:
         """As `Dataset.in_channels`."""
         widths = {name: shape.width for name, shape in self.nodes.items()}
@@ -111,6 +115,10 @@ def types_by_layer(relations: Collection[EdgeType], seed_type: str, num_layers: 
     return reaching
 
 
+def _all_sets(data: GraphData) -> list[NodeSet | EdgeSet]:
+    return [*data.node_sets.values(), *data.edge_sets.values()]
+
+
 def _embedded_types(data: GraphData, choice: str) -> set[str]:
     """A learned row could carry what later examples taught it back to earlier ones, so times rule `auto` out."""
     sources = {key.source for key in data.edge_sets}
@@ -124,20 +132,21 @@ def _embedded_types(data: GraphData, choice: str) -> set[str]:
     small = {name for name in bare if data.node_sets[name].count <= MOST_EMBEDDED_NODES}
     # An example's own row would just memorise its label, so its type comes last.
     others = small - {data.examples.node_set}
-    has_features = any(each.features is not None for each in (*data.node_sets.values(), *data.edge_sets.values()))
+    has_features = any(each.features is not None for each in _all_sets(data))
     return others if others or has_features else small
 
 
 def _own_times(data: GraphData, key: EdgeType) -> bool:
     edges = data.edge_sets[key]
+    if edges.times is None:
+        return False
+    times = edges.times
 
     def repeats(node_times: np.ndarray | None, end: int) -> bool:
         return node_times is not None and all(
             np.array_equal(times[positions], node_times[ends[end]]) for positions, *ends in edges.edge_chunks()
         )
 
-    if (times := edges.times) is None:
-        return False
     return not (repeats(data.node_sets[key.source].times, 0) or repeats(data.node_sets[key.target].times, 1))
 
 
@@ -148,7 +157,7 @@ def _time_span(data: GraphData) -> float:
     times, rows = data.examples.times, data.examples.splits.get("train", np.zeros(0, np.int64))
     last = NO_TIME if times is None else int(times[rows].max(initial=NO_TIME))
     first = last = data.clock.end if last == NO_TIME else last
-    for each in (*data.node_sets.values(), *data.edge_sets.values()):
+    for each in _all_sets(data):
         for _, chunk in row_chunks(each.times) if each.times is not None else ():
             first = int(chunk.min(initial=first, where=chunk != NO_TIME))
     return (last - first) / data.clock.ticks_per_unit or 1.0

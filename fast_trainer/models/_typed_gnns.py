@@ -36,8 +36,7 @@ class TypedModel(nn.Module):
         super().__init__()
         self._shape, self._hidden_channels, self._dropout = shape, hidden_channels, nn.Dropout(dropout)
         self._input_types, *layer_types = types_by_layer(shape.edges, shape.seed_type, num_layers)
-        is_timed = any(each.timed for each in (*shape.nodes.values(), *shape.edges.values()))
-        self.recency = Recency(shape.time_span) if is_timed else None
+        self.recency = Recency(shape.time_span) if shape.has_ages else None
         encoders = {name: NodeEncoder(shape.nodes[name], hidden_channels) for name in self._input_types}
         self.encoders, self.convs = nn.ModuleList(encoders.values()), nn.ModuleList()
         widths = {name: encoder.out_channels for name, encoder in encoders.items()}

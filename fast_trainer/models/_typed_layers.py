@@ -105,8 +105,8 @@ class TypedGatLayer(TypedLayer):
             return dense(own, self.lin_own.weight, self.lin_own.bias, activation)
         sums = []
         for (block, messages), scorers in zip(incoming, self.scores, strict=True):
-            terms = zip([_Messages(own[0], destinations_of(block)), *messages], scorers.children(), strict=True)
-            scores = [dense([rows], *scorer.parameters()).index_select(0, indices) for (rows, indices), scorer in terms]
+            terms = zip([_Messages(own[0], destinations_of(block)), *messages], scorers.parameters(), strict=True)
+            scores = [dense([rows], weight).index_select(0, indices) for (rows, indices), weight in terms]
             shares = _softmax(F.leaky_relu(sum(scores[1:], scores[0]).to(_weight_type(own[0])), 0.2), block)
             sums += [Aggregation(block.indptr, indices, shares)(rows) for rows, indices in messages]
         of_own = dense(own, self.lin_own.weight, self.lin_own.bias)

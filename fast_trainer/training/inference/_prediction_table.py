@@ -43,7 +43,8 @@ def _names_of(data: GraphData, rows: np.ndarray) -> dict[str, pa.Array]:
         if examples.times is not None and data.clock is not None:
             times, places = np.unique(examples.times[rows], return_inverse=True)
             columns["time"] = pa.array(map(data.clock.text, times.tolist()), pa.string()).take(places)
-        examples, rows = NodeExamples(), examples.nodes[rows]
+        rows = examples.nodes[rows]
+        examples = NodeExamples()
     if (ids := examples.ids(data.nodes)) is None:
         return {"id": pa.array(examples.first_numbers(data.nodes, rows))} | columns
     return {"id": to_arrow(ids.take(rows)).cast(pa.string())} | columns

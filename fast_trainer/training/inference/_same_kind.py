@@ -18,7 +18,7 @@ def check_same_kind(record: RunRecord, data: GraphData, warnings: list[str]) -> 
     if record.example_kind != kind:
         raise InputError(f"The run was trained on {record.example_kind}, but the dataset's examples are {kind}.")
     clock = (record.outline or {}).get("clock")
-    before, now = _times(clock and clock["kind"]), _times(data.clock and data.clock.kind)
+    before, now = _times(clock and clock["kind"]), _times(data.clock.kind if data.clock else None)
     if before != now:
         raise InputError(f"The run was trained on a graph with {before}, but the dataset has {now}; {LIKE_CURE}.")
     if record.shape is not None and record.outline is not None:
