@@ -43,7 +43,10 @@ def test_the_commands_and_the_python_example(cli, tmp_path, monkeypatch):
     assert read_summary(tmp_path / "runs" / "first")["test"]["accuracy"] >= 0.8
     assert "Learning curves" in (tmp_path / "runs" / "first.html").read_text()
 
-    (example,) = [text for kind, text in BLOCKS if kind]
+    assert ("yaml", (ROOT / "datasets" / "shop" / "shop.yaml").read_text()) in BLOCKS
+    assert len((tmp_path / "runs" / "churn.csv").read_text().splitlines()) == 201
+
+    (example,) = [text for kind, text in BLOCKS if kind == "python"]
     names = {}
     exec(example, names)
     assert names["loss"].isfinite()

@@ -49,6 +49,10 @@ def _alternatives(annotation: Any) -> list[Any]:
     return sorted((member for member in members if member is not type(None)), key=lambda member: member is str)
 
 
+def _origins(annotation: Any) -> set[Any]:
+    return set(map(typing.get_origin, _alternatives(annotation)))
+
+
 def _convert(kind: Any, written: Any) -> Any:
     if typing.get_origin(kind) is Mapping:
         return plain(composed(written.encode(), "The value") if isinstance(written, str) else written)
@@ -64,7 +68,7 @@ def _parse(annotation: Any, written: Any) -> Any:
     kinds = _alternatives(annotation)
     is_nested = written.lstrip().startswith("{") if isinstance(written, str) else not isinstance(written, list)
     # Where a list may also be a mapping, the value's form decides.
-    if {Mapping, Sequence} <= set(map(typing.get_origin, kinds)):
+    if {Mapping, Sequence} <= _origins(annotation):
         kinds = [kind for kind in kinds if (typing.get_origin(kind) is Mapping) == is_nested]
     for kind in kinds:
         try:
@@ -109,7 +113,7 @@ def given_flags(arguments: argparse.Namespace, config_class: Any) -> dict[str, A
 def read_config_file(path: Path, config_class: Any) -> dict[str, Any]:
     """Reads YAML or JSON. Values are parsed as flags are, so `1e-3` is a number and `10,5` a list."""
     fields = dataclasses.fields(config_class)
-    nested = {field.name for field in fields if Mapping in map(typing.get_origin, _alternatives(field.type))}
+    nested = {field.name for field in fields if Mapping in _origins(field.type)}
     return options_from(_read_entries(path, nested), path, config_class)
 
 

@@ -19,7 +19,7 @@ class Room(NamedTuple):
     @classmethod
     def used_by(cls, sample: Sample) -> "Room":
         counts = {name: len(sample.step.seeds.nodes.get(name, ())) for name in sample.nodes}
-        nodes, edges = list(counts.values()), []
+        nodes, edges = list(counts.values()), list[int]()
         for hops in sample.hops:
             sampled = {key.source: hop.num_sources for key, hop in hops.items() if isinstance(hop, SampledHop)}
             counts |= sampled
