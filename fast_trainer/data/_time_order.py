@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from fast_trainer import _native
 from fast_trainer.data._arrays import NpyWriter, release_pages, row_chunks
 from fast_trainer.data._graph import Graph, index_dtype
 from fast_trainer.data._graph_data import GraphData
@@ -68,7 +69,7 @@ def _sorted(edges: Graph, source_times: np.ndarray | None, folder: Path | None) 
         rows = np.arange(positions.start, positions.stop) if rows is None else rows
         chunk = {"indices": sources, "visible_from": visible, "order": rows}
         chunk |= {name: values[positions] for name, values in carried.items() if values is not None}
-        order = np.lexsort((rows, visible, targets) if is_timed else (rows, targets))
+        order = _order_by(targets, visible, rows) if is_timed else _order_by(targets, rows)
         for name, column in columns.items():
             column.append(chunk[name][order])
         for mapped in (edges.order, edges.times, edges.weights):
@@ -78,6 +79,16 @@ def _sorted(edges: Graph, source_times: np.ndarray | None, folder: Path | None) 
     if is_timed and source_times is None:
         arrays["times"] = arrays["visible_from"]
     return replace(edges, **arrays)  # type: ignore[arg-type]
+
+
+def _order_by(*columns: np.ndarray) -> np.ndarray:
+    """Sorts by the first column, and breaks ties by the next ones. This is `np.lexsort`, several times as fast."""
+    order, sorted_keys = np.arange(len(columns[0])), np.empty(len(columns[0]), np.uint64)
+    for column in reversed(columns) if len(order) else ():
+        keys, before, order = column[order].astype(np.int64, copy=False), order, np.empty_like(order)
+        keys -= keys.min()  # This may wrap around, and is then right as an unsigned number.
+        _native.sort_by_key([(keys.view(np.uint64), before)], sorted_keys, order)
+    return order
 
 
 def id_hashes(nodes: NodeSet) -> np.ndarray:

@@ -1,8 +1,11 @@
 """The columns of a node or edge table that become features."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from fast_trainer.core._errors import InputError, shown
 from fast_trainer.data._features import Encoding, Features
@@ -13,10 +16,22 @@ from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._table_features import ReadColumns, TableFeatures
 from fast_trainer.importers.tables._neo4j import columns_of_kind
 from fast_trainer.importers.tables._parquet_table import ParquetTable
-from fast_trainer.importers.tables._table import Table
+from fast_trainer.importers.tables._table import Chunk, Table
 
 _ROLES = {"number": "numbers", "boolean": "booleans", "category": "categories"}
 _ROLES |= {kind: f"{kind}s" for kind in ("date", "amount", "list", "vector", "text")}
+_SQL_NULLS = ("\\N", "NULL")
+
+
+def _without_nulls(read: ReadColumns, positions: Sequence[int]) -> Iterator[Chunk]:
+    """Empties the cells in which a database wrote its null, which would otherwise count as a category."""
+    nulls = pa.array(_SQL_NULLS, pa.large_string())
+    for chunk in read(positions):
+        columns = [
+            pc.if_else(pc.is_in(cells, nulls), "", cells) if pa.types.is_large_string(cells.type) else cells
+            for cells in chunk.columns
+        ]
+        yield Chunk(columns, chunk.lines)
 
 
 class FeatureColumns:
@@ -44,6 +59,7 @@ class FeatureColumns:
 
     def encode(self, read: ReadColumns, visible: np.ndarray, counted: np.ndarray) -> Features | None:
         """Chooses the encoders by the `visible` rows, fits them to the `counted` ones, and encodes all rows."""
+        read = partial(_without_nulls, read) if self._job.in_schema else read
         start, follows = 0, self._job.template is not None
         for chunk in read([choice.position for choice in self.choices]) if self.choices else ():
             seen = chunk if follows else chunk.filter(visible[start : start + len(chunk.lines)])

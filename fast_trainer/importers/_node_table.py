@@ -131,7 +131,7 @@ class NodeTable:
 
     def _take_splits(self, column: CodedColumn) -> None:
         """Reads the splits. A column that is merely called `split` counts only if it holds just the standard names."""
-        if self._split_columns or holds_standard_splits(column):
+        if self._split_columns or column.holds_only(_is_standard_split):
             self.splits, self._split_columns = splits_from_column(column), [column.position]
 
     def _describe(self) -> None:
@@ -143,8 +143,8 @@ class NodeTable:
         self.columns.advise()
 
 
-def holds_standard_splits(column: CodedColumn) -> bool:
-    return column.holds_only(lambda text: text.lower() in NO_VALUE or split_name(text) in STANDARD_SPLITS)
+def _is_standard_split(text: str) -> bool:
+    return text.lower() in NO_VALUE or split_name(text) in STANDARD_SPLITS
 
 
 def _columns_named(table: Table, names: str | None) -> list[int]:

@@ -121,6 +121,12 @@ def test_gaps_short_rows_and_stray_words_are_filled_and_flagged_with_a_warning(s
     assert "line 4: 2 cell(s)" in schema.cli.warnings and "line 3, column 'rank': 'R'" in schema.cli.warnings
 
 
+def test_a_databases_null_is_no_category(schema):
+    movies = "id,region / a,NA / b,\\N / c,NULL / d,EU"
+    data = schema(RATINGS % ("file: movies.csv", ""), ratings="user,movie / u,a", movies=movies)
+    assert rows(data, "movie") == {"a": [0, 1], "b": [0, 0], "c": [0, 0], "d": [1, 0]}
+
+
 @pytest.mark.parametrize("form", ["csr", "csc", "coo"])
 def test_sparse_features_are_binarised_and_splits_come_from_files(schema, form):
     scipy.sparse.save_npz(schema.folder / "x.npz", scipy.sparse.coo_matrix([[0, 0.1], [-2, 0], [0, 0]]).asformat(form))

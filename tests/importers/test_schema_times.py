@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from fast_trainer.data._outline import outline_of
+from fast_trainer.data._time_order import _order_by
+from fast_trainer.data._times import NO_TIME
 from fast_trainer.importers.tables import _text_table
 from tests.importers.schema_files import edges, ids, rows, splits
 
@@ -84,6 +86,14 @@ def test_doubtful_times_are_refused_with_the_cause(schema, written, cause):
 def test_a_date_format_settles_the_order_and_makes_digits_a_date(schema):
     assert read_times(schema(EVENTS % "date_format: '%m/%d/%Y'", events=events("01/02/2024"))) == ["2024-01-02"]
     assert read_times(schema(EVENTS % "date_format: '%Y%m%d'", events=events("20240102"))) == ["2024-01-02"]
+
+
+@pytest.mark.parametrize("count", [0, 1, 5000])
+def test_the_order_of_time_equals_a_lexsort(count):
+    rng = np.random.default_rng(count)
+    times = rng.choice([NO_TIME, -(2**62), -1, 0, 1, 2**62 - 1], count)
+    targets, positions = rng.integers(9, size=count), rng.integers(99, size=count)
+    assert _order_by(targets, times, positions).tolist() == np.lexsort((positions, times, targets)).tolist()
 
 
 def shop(later=0):

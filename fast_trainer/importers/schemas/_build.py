@@ -63,7 +63,7 @@ class SchemaImport:
         for links in self._links:
             with schema.blaming(links.key):
                 first = next((relation.key for relation in relations if relation.links is links), None)
-                links.read_features(job.like and job.like.edge_template(first), horizon)
+                links.read_features(job.like.edge_template(first) if job.like else None, horizon)
         counts = {name: nodes.count for name, nodes in node_sets.items()}
         data = GraphData(node_sets, {relation.key: relation.graph(counts) for relation in relations}, examples)
         if clock is not None:

@@ -11,7 +11,6 @@ from fast_trainer.importers._id_columns import id_column_of, label_named_columns
 from fast_trainer.importers._ids import id_cells
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._label_columns import CodedColumn, LabelColumns, splits_from_column
-from fast_trainer.importers._node_table import holds_standard_splits
 from fast_trainer.importers._time_column import TimeColumn
 from fast_trainer.importers._unknown_ids import UnknownIds
 from fast_trainer.importers.schemas._node_type import NodeType
@@ -47,6 +46,8 @@ class TaskTable:
         self._numbers = self._read(labels)
         roles = {"id": [self._id_column], "time": times, "label": labels, "split": splits}
         roles["unused"] = [column for column in range(len(table.names)) if column not in (self._id_column, *taken)]
+        if roles["unused"] and not labels:
+            job.warnings.append(f"the examples have no labels; name their column in {path} with --label-column")
         listed = "; ".join(f"{role}: {table.labels(columns)}" for role, columns in roles.items() if columns)
         job.notes.append(f"examples: {path} ({table.description()}): {listed}")
 
@@ -77,11 +78,10 @@ class TaskTable:
 
     def examples(self, clock: Clock | None) -> RowExamples:
         renumbered, split = self._nodes.renumbered, self._split
-        has_splits = split is not None and (self._job.config.split_column or holds_standard_splits(split))
         return RowExamples(
             node_set=self._nodes.name,
             nodes=self._numbers if renumbered is None else renumbered[self._numbers],
             labels=self._labels.finish() if self._labels else None,
-            splits=splits_from_column(split) if split and has_splits else {},
+            splits=splits_from_column(split) if split else {},
             times=self.time.ticks(clock) if self.time and clock else None,
         )
