@@ -30,6 +30,29 @@ class Own(torch.nn.Module):
         own = torch.cat([x[self.seed_type], node_age[self.seed_type][:, None]], 1)[: block.num_dst]
         return {self.seed_type: self.lin(torch.cat([own, sums], 1))}
 """
+OWN_LAYERS = """
+import torch
+
+class Own(torch.nn.Module):
+    def __init__(self, in_channels, hidden, out_channels, num_layers):
+        super().__init__()
+        self.lin = torch.nn.Linear(in_channels["user"], out_channels)
+
+    def layer(self, i, x, blocks):
+        out = {}
+        for (source, _, target), block in blocks.items():
+            sources, targets = block.edge_index
+            out[target] = x[target][: block.num_dst].index_add(0, targets, x[source][sources] / 4)
+        return out
+
+    def head(self, outputs):
+        return self.lin(outputs[-1])
+
+    def forward(self, x, blocks):
+        for i, block in enumerate(blocks):
+            x = self.layer(i, x, block)
+        return self.head([x["user"]])
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +135,28 @@ def test_layerwise_inference_equals_sampling_all_neighbours(cli, monkeypatch, mo
     exact = scores(cli, "--fanouts", "-1,-1,-1", "--embeddings", "exact.npy")
     np.testing.assert_allclose(scores(cli, "--inference", "layerwise", "--embeddings", "rows.npy"), exact, atol=1e-6)
     np.testing.assert_allclose(np.load("rows.npy"), np.load("exact.npy"), atol=1e-5)
+
+
+def test_layerwise_inference_keeps_each_types_rows_on_the_device(cli, kernel_device):
+    typed_dataset().save("data")
+    cli("train", "data", "--out", "run", "--device", kernel_device, "--sampler", "cuda", *QUICK)
+    on_device = scores(cli, "--inference", "layerwise", "--device", kernel_device, "--sampler", "cuda")
+    np.testing.assert_allclose(on_device, scores(cli, "--fanouts", "-1,-1", "--sampler", "cpu"), atol=1e-5)
+
+
+def test_a_users_layers_are_inferred_layerwise_for_the_rows_of_a_task_table(cli, tmp_path):
+    (tmp_path / "visits.csv").write_text("user,shop\n" + "".join(f"u{k % 7},s{k % 4}\n" for k in range(17)))
+    (tmp_path / "task.csv").write_text("user,y,split\n" + "".join(f"u{k * 3 % 7},{k % 2},train\n" for k in range(10)))
+    (tmp_path / "schema.yaml").write_text(
+        "nodes: {user: {}, shop: {}}\n"
+        "edges: {visits: {file: visits.csv, source: user, target: shop, source_column: user, target_column: shop}}\n"
+        "examples: {nodes: user, file: task.csv, id_column: user, label_column: y, split_column: split}\n"
+    )
+    (tmp_path / "own.py").write_text(OWN_LAYERS)
+    cli("import", "schema.yaml", "--out", "data")
+    cli("train", "data", "--out", "run", "--model", "own.py:Own", *QUICK)
+    np.testing.assert_allclose(scores(cli, "--inference", "layerwise"), scores(cli, "--fanouts", "-1,-1"), atol=1e-6)
+    assert pyarrow.parquet.read_table("out.parquet")["id"].to_pylist() == [f"u{k * 3 % 7}" for k in range(10)]
 
 
 def _predict_layerwise(folder):
