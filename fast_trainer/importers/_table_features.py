@@ -75,11 +75,8 @@ class TableFeatures:
         for fit in fits:
             fit.encoder.encoding |= fit.result(config.standardize, self._fill, config.encode_all)
         if with_gaps := [fit.encoder.position for fit in fits if fit.has_gaps]:
-            value = (
-                f"the mean {'outside the test split' if visible.all() else 'that training sees'}"
-                if self._fill is None
-                else f"{self._fill:g}"
-            )
+            rows = "outside the test split" if visible.all() and not self._job.in_schema else "that training sees"
+            value = f"the mean {rows}" if self._fill is None else f"{self._fill:g}"
             flagged = ", and flagged" if config.encode_all else ""
             self._job.notes.append(f"gaps in {self._table.labels(with_gaps)} are filled with {value}{flagged}")
 

@@ -45,8 +45,8 @@ class TimeColumn:
         texts = as_texts(column)
         if (empty := is_any_of(texts, (*NO_VALUE, "nat"))).any():
             raise InputError(
-                f"{self.table.place(lines[np.argmax(empty)], self.position)}: the time is empty, and a row without "
-                "one would be seen from the start; fill it or delete the row."
+                f"{self.table.place(lines[np.argmax(empty)], self.position)}: the time is empty, so nothing tells "
+                "what came before this row; fill it or delete the row."
             )
         self.kind = self.kind or self._kind_of(texts[:1])
         if self.kind == "number":
@@ -66,7 +66,7 @@ class TimeColumn:
             return np.zeros(0, np.int64)
         form = _NUMBERS if self.kind == "number" else self._notations.chosen(None)
         if form not in (_NUMBERS, "ISO8601"):
-            self._job.notes.append(f"the times in {self.place} are read as {form}")
+            self._job.notes.append(f"the dates in {self.place} are read as {form}")
         if len(self._zones) > 1:
             self._job.warn_once(f"only some times in {self.place} have a zone; the others are taken as UTC")
         chunks = row_chunks(self._parts[form].finish())

@@ -71,6 +71,28 @@ def test_times_and_edge_features_leave_a_plain_graph_with_one_relation_and_merge
     assert edges(data, "edge") == [*both_ways, ("3", "3", "12", [2.5])]
 
 
+def test_the_time_column_also_splits_a_node_table_that_has_it(schema):
+    flags = ("--time-column", "at", "--split-times", "2,3", "--label-column", "y", "--weight-column", "w")
+    data = flat(schema, "src,dst,w / a,c,5 / b,c,6", *flags, nodes="id,at,y,x / a,3,0,9 / b,1,1,2 / c,2,0,4")
+    assert splits(data) == {"train": [1], "valid": [2], "test": [0]}
+    assert rows(data, "node") == {"a": [7], "b": [0], "c": [2]}
+    assert (data.graph.indices.tolist(), data.graph.weights.tolist()) == ([1, 0], [6, 5])
+
+
+def test_keys_and_task_rows_follow_ids_that_are_sorted_or_added(schema):
+    text = """
+    nodes: {shop: {}, sale: {file: sales.csv, time_column: at, keys: {shop: shop, after: sale}, dangling: add}}
+    examples: {nodes: shop, file: task.csv, time_column: at, label_column: [p, q]}
+    """
+    sales = "id,at,shop,after / s1,1,30,s0 / s2,2,4,s1"
+    data = schema(text, sales=sales, task="shop,at,p,q / 4,5,0,1 / 30,6,1,1")
+    assert (ids(data, "shop"), data.examples.nodes.tolist()) == (["4", "30"], [0, 1])
+    assert edges(data, "shop") == [("s1", "30", "1"), ("s2", "4", "2")]
+    assert edges(data, "after") == [("s1", "s0", "1"), ("s2", "s1", "2")]
+    like = schema(text.replace("[p, q]", "[q, p]"), "--like", schema.folder / "out", out="new")
+    assert like.examples.labels.values.tolist() == data.examples.labels.values.tolist() == [[0, 1], [1, 1]]
+
+
 def test_a_column_of_relations_splits_one_table(schema):
     triples = "head,relation,tail / a,likes,b / b,knows,c / a,likes,c"
     data = flat(schema, triples, "--relation-column", "relation")

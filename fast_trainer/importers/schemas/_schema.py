@@ -14,7 +14,7 @@ _KEYS = {each.name: each.name for each in fields(ImportConfig) if each.name != "
 _KEYS |= {name: f"examples.{name}" for name in LABEL_OPTIONS}
 _KEYS |= {"nodes": "file", "source_type": "source", "target_type": "target"}
 _FLAG = re.compile(
-    r"(?<![\w/.'-])(pass )?--(no-)?([a-z]+(?:-[a-z]+)*)( (?:drop|add|mean|float32|\d+|'[^']*'))?(?![\w-])"
+    r"(?<![\w/.'-])(pass )?--(no-)?([a-z]+(?:-[a-z]+)*)( (?:drop|add|mean|float32|cp1251|\d+|'[^']*'))?(?![\w-])"
 )
 
 

@@ -34,7 +34,7 @@ class TextEncoding(NamedTuple):
             return f"{path} looks like UTF-8, but --encoding reads it as {self.name}, as in {sample}; check that"
         return (
             f"{path} is not UTF-8, so it was read as Windows-1252, as in {sample}; if that is garbled, "
-            "pass --encoding with its encoding, such as cp1251, shift-jis or gbk"
+            "pass --encoding cp1251, shift-jis, gbk or whichever it has"
         )
 
 
