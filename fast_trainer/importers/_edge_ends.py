@@ -73,11 +73,16 @@ def is_edge_header(row: Sequence[str]) -> bool:
 
 
 def end_columns(
-    table: Table, taken: Sequence[int], job: ImportJob, end_names: Sequence[Sequence[str]] = ()
+    table: Table,
+    taken: Sequence[int],
+    job: ImportJob,
+    end_names: Sequence[Sequence[str]] = (),
+    described: Sequence[int] = (),
 ) -> tuple[int, int]:
     """Returns the source and target columns: those that the user chose, those named so, or else the first two.
 
     `end_names` lists what the column of each end may be called, if the ends are of different types.
+    `described` are the columns that the user named as features or ignored. They are not guessed to be ends.
     """
     source, target = job.config.source_column, job.config.target_column
     chosen = [
@@ -92,6 +97,8 @@ def end_columns(
     needed = chosen.count(None)
     named = _named_ends(table, job.warnings if needed == 2 else []) if table.has_header else None
     free = [column for column in named or range(len(table.names)) if column not in (*chosen, *taken)]
+    if not named and len(others := [column for column in free if column not in described]) >= needed:
+        free = others
     if len(free) > needed and (table.is_row_counter(free[0]) or (named and chosen[1] is None)):
         free.pop(0)
     if len(free) < needed or (chosen[0] == chosen[1] and source is not None):

@@ -1,3 +1,4 @@
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,9 +14,18 @@ from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers._time_column import TimeColumn
 from fast_trainer.importers._unknown_ids import UnknownIds
 from fast_trainer.importers.tables._cells import numbers_only
-from fast_trainer.importers.tables._table import Chunk
+from fast_trainer.importers.tables._table import Chunk, Table
 
 MOST_RELATIONS = 5000
+
+
+def _columns_in(table: Table, options: Sequence[str | None]) -> list[int]:
+    """Finds the columns that some options name. A wrong name is reported later, under its own option."""
+    found: list[int] = []
+    for name in (name for option in options if option for name in option.split(",")):
+        with contextlib.suppress(InputError):
+            found.append(table.column(name, "a column option"))
+    return found
 
 
 class EdgeTable:
@@ -44,7 +54,7 @@ class EdgeTable:
             holds="edges",
         )
         self._roles = {role: table.columns(name, f"--{role}-column")[0] for role, name in roles.items() if name}
-        self._ends = end_columns(table, list(self._roles.values()), job, end_names)
+        self._ends = end_columns(table, list(self._roles.values()), job, end_names, _columns_in(table, described))
         self.lowest_node = len(indexes[0])
         """After `read`, no edge names a node that the index had before with a lower number than this."""
         self.rows = EdgeRows(job.scratch, "weight" in self._roles, "relation" in self._roles)

@@ -79,6 +79,13 @@ def test_the_time_column_also_splits_a_node_table_that_has_it(schema):
     assert (data.graph.indices.tolist(), data.graph.weights.tolist()) == ([1, 0], [6, 5])
 
 
+def test_a_feature_or_an_ignored_column_is_not_guessed_to_be_an_end(schema):
+    table = "stars,rater,film / 4,a,x / 2,b,x"
+    data = flat(schema, table, "--edge-feature-columns", "stars", "--no-standardize")
+    assert edges(data, "edge") == [("a", "x", [4]), ("b", "x", [2])]
+    assert edges(schema(RATINGS % ("", "ignore_columns: stars"), ratings=table), "rates") == [("a", "x"), ("b", "x")]
+
+
 def test_keys_and_task_rows_follow_ids_that_are_sorted_or_added(schema):
     text = """
     nodes: {shop: {}, sale: {file: sales.csv, time_column: at, keys: {shop: shop, after: sale}, dangling: add}}
