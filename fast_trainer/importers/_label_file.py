@@ -34,6 +34,8 @@ class LabelFile(NodeFile):
         super().__init__(path, job)
         self._lines, self._body = np.zeros(0, np.int64), range(0)
         self._line_word = "line"
+        self.table: Table | None = None
+        self.label_columns: list[int] = []
         array = map_if_array(path, job.scratch)
         if array is None:
             self._labels, self._num_rows = self._read_table(ids)
@@ -69,6 +71,7 @@ class LabelFile(NodeFile):
         if id_column in chosen:
             raise InputError(f"{table.path}: the id and the label must be different columns.")
         positions = chosen or self._label_columns(table, id_column)
+        self.table, self.label_columns = table, positions
         columns = LabelColumns(table, positions, config)
         if id_column is None:
             num_rows = self._read_rows(table, positions, columns)

@@ -57,11 +57,11 @@ class NodeInputs:
             _check_node_ids(nodes.rows, nodes.rows.id_column, job)
             finder.node_table, finder.node_id_column = nodes.table, nodes.rows.id_column
         self.feature_file = open_features(Path(config.features), job, finder) if config.features else None
-        self._label_file = LabelFile(Path(config.labels), job, finder) if config.labels else None
-        if config.id_column is not None and not (nodes or self._label_file or finder.is_wanted_found):
+        self.label_file = LabelFile(Path(config.labels), job, finder) if config.labels else None
+        if config.id_column is not None and not (nodes or self.label_file or finder.is_wanted_found):
             raise InputError(f"--id-column needs a table, but {config.features} has no columns with names.")
         self.id_names = finder.names
-        files = [file for file in (self.feature_file, self._label_file) if file is not None]
+        files = [file for file in (self.feature_file, self.label_file) if file is not None]
 
         # Files without ids come first: they fix the nodes, and must match them before any is added.
         for file in files:
@@ -81,8 +81,8 @@ class NodeInputs:
         return self.index.sort_if_integers() if self.index.origin is None else None
 
     def labels(self) -> Labels | None:
-        if self._label_file is not None:
-            return self._label_file.labels(self.index, self.num_listed)
+        if self.label_file is not None:
+            return self.label_file.labels(self.index, self.num_listed)
         labels, listed = self.table and self.table.labels, np.arange(self.num_listed)
         return labels.spread(listed, listed, len(self.index)) if labels else None
 

@@ -53,7 +53,7 @@ class NodeTable:
             holds="nodes",
             sheet=config.sheet if job.in_schema else None,
         )
-        self._label_columns = table.columns(label_column, "--label-column")
+        self.label_columns = table.columns(label_column, "--label-column")
         self._split_columns = table.columns(config.split_column, "--split-column")[:1]
         self.keys = {key: table.column(key, "keys") for key in roles.keys}
         self.time, self.asked_at = (
@@ -61,12 +61,12 @@ class NodeTable:
             for name in (config.time_column, roles.asked_at)
         )
         self._times = [column for column in (self.time, self.asked_at) if column]
-        taken = [*self._label_columns, *self._split_columns]
+        taken = [*self.label_columns, *self._split_columns]
         links = [*self.keys.values(), *(column.position for column in self._times)]
         self.rows = KeyedRows(table, self._id_column(taken, links))
         if len({self.rows.id_column, *taken}) <= len(taken):
             raise InputError(f"{path}: the id, label and split must be different columns.")
-        if clashes := [column for column in self._label_columns if column in links]:
+        if clashes := [column for column in self.label_columns if column in links]:
             raise InputError(f"{path}: the label {table.labels(clashes)} is also a key or a time, which would leak it.")
         self._ids = [] if self.rows.id_column is None else [self.rows.id_column]
         hidden = _columns_named(table, roles.label_elsewhere)
@@ -77,7 +77,7 @@ class NodeTable:
         if typed is None:
             self.columns.choose()
         features = self.columns.encodings if typed is None else [choice.position for choice in self.columns.choices]
-        self.rows.check([*features, *self._label_columns, *self._split_columns, *links], job.warnings)
+        self.rows.check([*features, *self.label_columns, *self._split_columns, *links], job.warnings)
         if typed is None:
             self._describe()
 
@@ -108,10 +108,10 @@ class NodeTable:
 
     def _read(self, choices: Sequence[ColumnChoice]) -> None:
         table, config = self.table, self._job.config
-        labels = LabelColumns(table, self._label_columns, config) if self._label_columns else None
+        labels = LabelColumns(table, self.label_columns, config) if self.label_columns else None
         splits = [CodedColumn(table, column) for column in self._split_columns or self._columns_called_split()]
         readers: list[ColumnChoice | CodedColumn | TimeColumn] = [*choices, *splits, *self._times]
-        for chunk in self.rows.first_pass([*(reader.position for reader in readers), *self._label_columns]):
+        for chunk in self.rows.first_pass([*(reader.position for reader in readers), *self.label_columns]):
             for reader, column in zip(readers, chunk.columns, strict=False):
                 reader.add(column, chunk.lines)
             if labels is not None:
@@ -126,7 +126,7 @@ class NodeTable:
 
     def _columns_called_split(self) -> list[int]:
         column = self.table.find("split")
-        is_taken = column in (*self._ids, *self._label_columns, *self.columns.ignored)
+        is_taken = column in (*self._ids, *self.label_columns, *self.columns.ignored)
         return [] if column is None or is_taken else [column]
 
     def _take_splits(self, column: CodedColumn) -> None:
@@ -136,7 +136,7 @@ class NodeTable:
 
     def _describe(self) -> None:
         table = self.table
-        roles = {"id": self._ids, "label": self._label_columns, "split": self._split_columns}
+        roles = {"id": self._ids, "label": self.label_columns, "split": self._split_columns}
         roles |= {"time": [column.position for column in self._times], "keys": list(self.keys.values())}
         numbered = "" if self._ids else "the ids are the row numbers; "
         self._job.notes.append(f"nodes: {table.path} ({table.description()}): {numbered}{self.columns.roles(roles)}")

@@ -190,6 +190,19 @@ def test_a_label_is_never_a_feature(schema, source):
     assert (rows(data, "movie"), data.examples.labels.values.tolist()) == ({"a": [1], "b": [2]}, [0, 1])
 
 
+@pytest.mark.parametrize("source", ["", "labels: pay.csv,", "file: pay.csv, time_column: at,"])
+def test_a_label_is_no_feature_of_any_entry_that_reads_its_file(schema, source):
+    text = f"""
+    nodes: {{pay: {{file: pay.csv, time_column: at}}, copy: {{file: pay.csv, time_column: at}}, shop: {{}}}}
+    edges: {{to: {{file: pay.csv, source: pay, target: shop, source_column: id, target_column: shop, time_column: at}}}}
+    examples: {{nodes: pay, {source} label_column: fraud}}
+    standardize: false
+    """
+    data = schema(text, pay="id,shop,at,sum,fraud / a,7,1,5,0 / b,8,1,6,1")
+    assert rows(data, "pay") == rows(data, "copy") == {"a": [7, 5], "b": [8, 6]}
+    assert edges(data, "to") == [("a", "7", "1", [5]), ("b", "8", "1", [6])]
+
+
 MOVIES = 'id,title,"genres, all" / a,Toy Story,x|y / b,"story, toy!",y / c,Heat,x / d,,'
 
 

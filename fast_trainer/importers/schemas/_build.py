@@ -25,6 +25,7 @@ from fast_trainer.importers.schemas._relations import Links, relations_of
 from fast_trainer.importers.schemas._schema import EdgeEntry, NodeEntry, Schema
 from fast_trainer.importers.schemas._splitting import nodes_listed_in, with_splits
 from fast_trainer.importers.schemas._task_table import TaskTable
+from fast_trainer.importers.tables._table import Table
 
 
 class SchemaImport:
@@ -63,7 +64,8 @@ class SchemaImport:
         for links in self._links:
             with schema.blaming(links.key):
                 first = next((relation.key for relation in relations if relation.links is links), None)
-                links.read_features(job.like.edge_template(first) if job.like else None, horizon)
+                labels = self._labels_in(links.table.table) if links.table else []
+                links.read_features(job.like.edge_template(first) if job.like else None, horizon, labels)
         counts = {name: nodes.count for name, nodes in node_sets.items()}
         data = GraphData(node_sets, {relation.key: relation.graph(counts) for relation in relations}, examples)
         if clock is not None:
@@ -138,7 +140,14 @@ class SchemaImport:
             times = own.for_all_nodes(listed_times, int(listed_times.max()))
         return NodeExamples(node_set=own.name, labels=own.inputs.labels(), splits=splits, times=times)
 
+    def _labels_in(self, table: Table) -> list[int]:
+        """The labels' own file may also be the table of another type or of edges. There they are no features."""
+        source = self._task_table or self._own.inputs.label_file or self._own.table
+        return source.label_columns if source and source.table and source.table.is_same_as(table) else []
+
     def _node_set(self, name: str, visible: np.ndarray, examples: Examples) -> NodeSet:
+        if (table := self._types[name].table) is not None:
+            table.columns.leave_out(self._labels_in(table.table))
         counted = visible.copy()
         if isinstance(examples, NodeExamples) and name == examples.node_set:
             counted[examples.splits.get("test", [])] = False

@@ -22,7 +22,7 @@ class TaskTable:
 
     def __init__(self, path: Path, nodes: NodeType, job: ImportJob) -> None:
         config, self._nodes, self._job = job.config, nodes, job
-        self._table = table = job.open_table(
+        self.table = table = job.open_table(
             path,
             (config.id_column, config.time_column, config.label_column, config.split_column, *nodes.column_names),
             names_an_id,
@@ -43,6 +43,7 @@ class TaskTable:
         self.time = TimeColumn(table, times[0], job) if times else None
         self._split = None if split is None else CodedColumn(table, split)
         self._labels = LabelColumns(table, labels, config) if labels else None
+        self.label_columns = labels
         self._numbers = self._read(labels)
         roles = {"id": [self._id_column], "time": times, "label": labels, "split": splits}
         roles["unused"] = [column for column in range(len(table.names)) if column not in (self._id_column, *taken)]
@@ -52,7 +53,7 @@ class TaskTable:
         job.notes.append(f"examples: {path} ({table.description()}): {listed}")
 
     def _read(self, label_columns: list[int]) -> np.ndarray:
-        table, index, numbers = self._table, self._nodes.index, []
+        table, index, numbers = self.table, self._nodes.index, []
         unknown, count_before = UnknownIds(index, self._job.config.dangling, "example(s)"), len(index)
         readers = [reader for reader in (self.time, self._split) if reader is not None]
         for chunk in table.chunks([self._id_column, *(reader.position for reader in readers), *label_columns]):

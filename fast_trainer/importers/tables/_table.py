@@ -68,6 +68,8 @@ class Table:
     decimal: str = "."
     """`.`, `,`, or `?` where nothing in the first rows tells."""
     line_word: str = "line"
+    sheet: str | None = None
+    """In a workbook, the sheet that was read."""
     body_lines: range = range(0)
     """After a pass over a text table: the lines below its header, blank ones included."""
 
@@ -81,6 +83,9 @@ class Table:
     def description(self) -> str:
         """How the file was read, for the user to check."""
         raise NotImplementedError
+
+    def is_same_as(self, other: "Table") -> bool:
+        return self.path.samefile(other.path) and self.sheet == other.sheet
 
     def count_rows(self) -> int:
         return sum(len(chunk.lines) for chunk in self.chunks([0]))

@@ -56,7 +56,7 @@ class WorkbookTable(TextTable):
                 sheet = _choose_sheet(path, workbook, expected)
             _check_cells(path, sheet.height * sheet.width)
             rows = sheet.to_python()
-        self._sheet_name = sheet.name
+        self.sheet = sheet.name
         self._extra_lines: list[int] = []
         """The lines of the copy that only continue a cell."""
         decimal = expected.decimal
@@ -77,7 +77,7 @@ class WorkbookTable(TextTable):
         return super().place(line - bisect.bisect_right(self._extra_lines, line), column)
 
     def _form(self) -> str:
-        return f"sheet {shown(self._sheet_name)}"
+        return f"sheet {shown(self.sheet)}"
 
 
 def _as_text(cell: object, decimal: str) -> str:
