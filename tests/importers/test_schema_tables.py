@@ -79,6 +79,22 @@ def test_the_time_column_also_splits_a_node_table_that_has_it(schema):
     assert (data.graph.indices.tolist(), data.graph.weights.tolist()) == ([1, 0], [6, 5])
 
 
+@pytest.mark.parametrize("others", [{}, {"nodes": "user,age / a,30 / b,40"}])
+def test_labels_that_have_the_time_column_are_asked_at_those_times(schema, others):
+    flags = ("--source-type", "shop", "--target-type", "user", "--time-column", "at", "--split-times", "2,3")
+    labels = "user,at,y / b,3,0 / a,1,1 / a,2,0"
+    data = flat(schema, "shop,user,at / s,a,1 / s,b,2", *flags, labels=labels, **others)
+    examples = data.examples
+    assert (examples.node_set, examples.nodes.tolist(), examples.labels.values.tolist()) == (
+        "user",
+        [1, 0, 0],
+        [0, 1, 0],
+    )
+    assert splits(data) == {"train": [1], "valid": [2], "test": [0]}
+    assert edges(data, "edge") == [("s", "a", "1"), ("s", "b", "2")]
+    assert data.widths["user"] == 1
+
+
 def test_a_feature_or_an_ignored_column_is_not_guessed_to_be_an_end(schema):
     table = "stars,rater,film / 4,a,x / 2,b,x"
     data = flat(schema, table, "--edge-feature-columns", "stars", "--no-standardize")

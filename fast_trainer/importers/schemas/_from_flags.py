@@ -10,6 +10,7 @@ from fast_trainer.importers._edge_ends import is_edge_header
 from fast_trainer.importers._id_columns import id_column_of, names_an_id
 from fast_trainer.importers._job import ImportJob
 from fast_trainer.importers.schemas._schema import EdgeEntry, ExampleEntry, NodeEntry, Schema
+from fast_trainer.importers.tables._open import map_if_array
 from fast_trainer.importers.tables._table import Table, is_position, plain_name
 
 _COLUMN_KINDS = ("categorical_columns", "list_columns", "text_columns")
@@ -21,18 +22,29 @@ def schema_of_flags(path: Path, job: ImportJob) -> Schema:
         raise InputError("--source-type and --target-type go together; give both, even if they are the same.")
     source, target = config.source_type or PLAIN_NODES, config.target_type or PLAIN_NODES
     for_nodes, for_edges = _shared_out(config)
-    table = _node_table(job)
-    if table is not None and config.time_column and not is_position(config.time_column):
-        nodes_have_it = table.find(plain_name(config.time_column)) is not None
-        for_nodes = replace(for_nodes, time_column=config.time_column if nodes_have_it else None)
-        if nodes_have_it and _edge_table(path, job).find(plain_name(config.time_column)) is None:
-            for_edges = replace(for_edges, time_column=None)
-    described = source if source == target else _described_type(source, target, table, job)
+    table, task_table = _node_table(job), _timed_labels(job)
+    if _has(table, config.time_column):
+        for_nodes = replace(for_nodes, time_column=config.time_column)
+    if (for_nodes.time_column or task_table) and not _has(_edge_table(path, job), config.time_column):
+        for_edges = replace(for_edges, time_column=None)
+    described = source if source == target else _described_type(source, target, table or task_table, job)
+    examples = ExampleEntry(described, replace(config, time_column=None))
+    if task_table is not None:
+        id_column = config.id_column if table is None or _has(task_table, config.id_column) else None
+        examples = ExampleEntry(described, replace(config, id_column=id_column), task_table.path)
+        has_ids = table is not None or (config.features and Path(config.features).suffix not in (".npy", ".npz"))
+        for_nodes = replace(for_nodes, labels=None, label_column=None, split_column=None)
+        for_nodes = replace(for_nodes, id_column=config.id_column if has_ids else None)
     nodes = {
         name: NodeEntry(for_nodes if name == described else ImportConfig(like=config.like)) for name in (source, target)
     }
     edges = {PLAIN_EDGES.name: EdgeEntry(path, source, target, for_edges)}
-    return Schema(nodes, edges, ExampleEntry(described, replace(config, time_column=None)))
+    return Schema(nodes, edges, examples)
+
+
+def _has(table: Table | None, column: str | None) -> bool:
+    """Whether a table has a column of this name. A position is meant for one table only."""
+    return bool(table and column and not is_position(column) and table.find(plain_name(column)) is not None)
 
 
 def _shared_out(config: ImportConfig) -> tuple[ImportConfig, ImportConfig]:
@@ -60,6 +72,18 @@ def _node_table(job: ImportJob) -> Table | None:
     return job.open_table(
         Path(config.nodes), named, names_an_id, header=config.node_header, header_flag="node-header", holds="nodes"
     )
+
+
+def _timed_labels(job: ImportJob) -> Table | None:
+    """Returns the table of `--labels` if it has the time column, which makes it a task table."""
+    config = job.config
+    if config.labels is None or config.time_column is None:
+        return None
+    if map_if_array(path := Path(config.labels), job.scratch) is not None:
+        return None
+    table = job.open_table(path, (config.time_column,), names_an_id, holds="labels")
+    has_splits = config.split_column is None or _has(table, config.split_column)
+    return table if has_splits and _has(table, config.time_column) else None
 
 
 def _edge_table(path: Path, job: ImportJob) -> Table:

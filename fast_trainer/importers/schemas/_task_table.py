@@ -40,14 +40,17 @@ class TaskTable:
         self._id_column = id_column_of(table, config.id_column, taken) if named is None else named
         if len({self._id_column, *taken}) <= len(taken):
             raise InputError(f"{path}: the id, time, label and split must be different columns.")
+        others = [column for column in range(len(table.names)) if column not in (self._id_column, *taken)]
+        if config.labels is not None and not labels and len(others) == 1:
+            # A file that was given as labels has some.
+            labels, others = others, []
         self.time = TimeColumn(table, times[0], job) if times else None
         self._split = None if split is None else CodedColumn(table, split)
         self._labels = LabelColumns(table, labels, config) if labels else None
         self.label_columns = labels
         self._numbers = self._read(labels)
-        roles = {"id": [self._id_column], "time": times, "label": labels, "split": splits}
-        roles["unused"] = [column for column in range(len(table.names)) if column not in (self._id_column, *taken)]
-        if roles["unused"] and not labels:
+        roles = {"id": [self._id_column], "time": times, "label": labels, "split": splits, "unused": others}
+        if others and not labels:
             job.warnings.append(f"the examples have no labels; name their column in {path} with --label-column")
         listed = "; ".join(f"{role}: {table.labels(columns)}" for role, columns in roles.items() if columns)
         job.notes.append(f"examples: {path} ({table.description()}): {listed}")
