@@ -10,7 +10,6 @@ from fast_trainer.data._graph import Graph
 from fast_trainer.data._graph_data import GraphData
 from fast_trainer.data._sets import EdgeType
 from fast_trainer.data._times import NO_TIME
-from fast_trainer.sampling._host_sampler import HostSampler
 from fast_trainer.sampling._keys import Purpose, random_key
 from fast_trainer.sampling._workload import Workload
 
@@ -44,6 +43,9 @@ def spread(data: GraphData, relations: Iterable[EdgeType], values: Callable[[Edg
 
 def batch_counts(workload: Workload, num_batches: int) -> ByType:
     """How many of that many batches hold each node, under another seed than the run's."""
+    # The sampler imports torch, whose memory `partition` does without on a graph that has no times.
+    from fast_trainer.sampling._host_sampler import HostSampler
+
     sampling = dataclasses.replace(workload.sampling, replay=False)
     workload = dataclasses.replace(workload, seed=random_key(workload.seed, Purpose.CACHE), sampling=sampling)
     counts = zeros(workload.data)
