@@ -206,6 +206,21 @@ def test_a_label_is_never_a_feature(schema, source):
     assert (rows(data, "movie"), data.examples.labels.values.tolist()) == ({"a": [1], "b": [2]}, [0, 1])
 
 
+@pytest.mark.parametrize("key", ["labels", "file"])
+def test_a_label_that_was_not_named_is_no_feature_either(schema, key):
+    text = RATINGS % ("file: movies.csv", "") + f"examples: {{nodes: movie, {key}: y.csv}}"
+    data = schema(text, ratings="user,movie / u,a", movies="id,year,label / a,1,0 / b,2,1", y="id,label / a,0 / b,1")
+    assert rows(data, "movie") == {"a": [1], "b": [2]}
+
+
+def test_a_timed_table_does_not_show_a_task_table_its_label(schema):
+    text = RATINGS % ("file: movies.csv, time_column: made", "")
+    text += "examples: {nodes: movie, file: y.csv, time_column: at, label_column: hit}"
+    movies = "id,made,cost,hit / a,1,5,0 / b,1,6,1"
+    data = schema(text, ratings="user,movie / u,a", movies=movies, y="id,at,hit / a,2,0 / b,2,1")
+    assert rows(data, "movie") == {"a": [5], "b": [6]}
+
+
 @pytest.mark.parametrize("source", ["", "labels: pay.csv,", "file: pay.csv, time_column: at,"])
 def test_a_label_is_no_feature_of_any_entry_that_reads_its_file(schema, source):
     text = f"""

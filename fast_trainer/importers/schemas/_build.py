@@ -25,7 +25,7 @@ from fast_trainer.importers.schemas._relations import Links, relations_of
 from fast_trainer.importers.schemas._schema import EdgeEntry, NodeEntry, Schema
 from fast_trainer.importers.schemas._splitting import nodes_listed_in, with_splits
 from fast_trainer.importers.schemas._task_table import TaskTable
-from fast_trainer.importers.tables._table import Table
+from fast_trainer.importers.tables._table import Table, plain_name
 
 
 class SchemaImport:
@@ -83,9 +83,7 @@ class SchemaImport:
         examples, like = self._schema.examples, self._job.like
         is_own, has_task_table = name == examples.node_type, examples.task_table is not None
         asked_at = examples.config.time_column if is_own and not has_task_table else None
-        # With a time of its own, a column holds the label's past, and not the answer.
-        may_hold_label = is_own and not (has_task_table and (entry.config.time_column or entry.time_from))
-        roles = TypedRoles(list(entry.keys), asked_at, examples.config.label_column if may_hold_label else None)
+        roles = TypedRoles(list(entry.keys), asked_at, examples.config.label_column if is_own else None)
         with self._schema.blaming(f"nodes.{name}"):
             return NodeType(name, entry, roles, self._job_for(entry.config, like.node_sets[name] if like else None))
 
@@ -141,9 +139,17 @@ class SchemaImport:
         return NodeExamples(node_set=own.name, labels=own.inputs.labels(), splits=splits, times=times)
 
     def _labels_in(self, table: Table) -> list[int]:
-        """The labels' own file may also be the table of another type or of edges. There they are no features."""
-        source = self._task_table or self._own.inputs.label_file or self._own.table
-        return source.label_columns if source and source.table and source.table.is_same_as(table) else []
+        """Finds the labels in another entry that reads their file, and by name in the examples' node table."""
+        own = self._own.table
+        source = self._task_table or self._own.inputs.label_file or own
+        if source is None or source.table is None:
+            return []
+        if source.table.is_same_as(table):
+            return source.label_columns
+        if own is None or table is not own.table or not source.table.has_header:
+            return []
+        found = (table.find(plain_name(source.table.names[column])) for column in source.label_columns)
+        return [column for column in found if column is not None]
 
     def _node_set(self, name: str, visible: np.ndarray, examples: Examples) -> NodeSet:
         if (table := self._types[name].table) is not None:
