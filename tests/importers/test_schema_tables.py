@@ -95,6 +95,11 @@ def test_labels_that_have_the_time_column_are_asked_at_those_times(schema, other
     assert data.widths["user"] == 1
 
 
+def test_an_empty_list_of_edge_features_means_none(schema):
+    data = schema(RATINGS % ("", "edge_feature_columns: []"), ratings="user,movie,stars / a,x,4 / b,x,2")
+    assert edges(data, "rates") == [("a", "x"), ("b", "x")]
+
+
 def test_a_feature_or_an_ignored_column_is_not_guessed_to_be_an_end(schema):
     table = "stars,rater,film / 4,a,x / 2,b,x"
     data = flat(schema, table, "--edge-feature-columns", "stars", "--no-standardize")

@@ -1,5 +1,6 @@
 """Reads the tables of a schema. The ids, times and splits come first, because they decide what features may use."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -64,8 +65,7 @@ class SchemaImport:
         for links in self._links:
             with schema.blaming(links.key):
                 first = next((relation.key for relation in relations if relation.links is links), None)
-                labels = self._labels_in(links.table.table) if links.table else []
-                links.read_features(job.like.edge_template(first) if job.like else None, horizon, labels)
+                links.read_features(job.like.edge_template(first) if job.like else None, horizon, self._unread(links))
         counts = {name: nodes.count for name, nodes in node_sets.items()}
         data = GraphData(node_sets, {relation.key: relation.graph(counts) for relation in relations}, examples)
         if clock is not None:
@@ -137,6 +137,13 @@ class SchemaImport:
             listed_times = times[: own.inputs.num_listed]
             times = own.for_all_nodes(listed_times, int(listed_times.max()))
         return NodeExamples(node_set=own.name, labels=own.inputs.labels(), splits=splits, times=times)
+
+    def _unread(self, links: Links) -> Sequence[int]:
+        """The columns of an edge table that must not become features."""
+        if links.table is None:
+            return []
+        table = links.table.table
+        return self._labels_in(table) if self._schema.edges[links.name].has_features else range(len(table.names))
 
     def _labels_in(self, table: Table) -> list[int]:
         """Finds the labels in another entry that reads their file, and by name in the examples' node table."""

@@ -50,13 +50,13 @@ class Links:
     def chunks(self, code: int | None = None) -> Iterator[EdgeChunk]:
         return self.rows.chunks(self.source.renumbered, self.target.renumbered, code)
 
-    def read_features(self, template: Template | None, horizon: Horizon, labels: Sequence[int]) -> None:
-        """Encodes an edge table's other columns, but for `labels`; with flags, only those that are asked for."""
+    def read_features(self, template: Template | None, horizon: Horizon, unread: Sequence[int]) -> None:
+        """Encodes an edge table's other columns, but for `unread`; with flags, only those that are asked for."""
         if self.table is None:
             return
         table, job, taken = self.table.table, replace(self.job, template=template), self.table.taken
         wanted = job.config.edge_feature_columns
-        left_out = [*taken, *labels] if job.in_schema or wanted or template else range(len(table.names))
+        left_out = [*taken, *unread] if job.in_schema or wanted or template else range(len(table.names))
         columns = FeatureColumns(table, left_out, job)
         if job.config.features is not None:
             self.features, visible = (

@@ -37,6 +37,8 @@ class EdgeEntry:
     source: str
     target: str
     config: ImportConfig
+    has_features: bool = True
+    """False where the list of feature columns is empty."""
 
 
 @dataclass(frozen=True)

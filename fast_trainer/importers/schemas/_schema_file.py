@@ -114,7 +114,9 @@ def _check_time_from(name: str, nodes: dict[str, NodeEntry], listed: Entry) -> N
 def _edge_entry(entry: Entry, types: list[str], shared: dict[str, Any]) -> EdgeEntry:
     entry.allow(("file", "source", "target", *_EDGE_TABLE))
     source, target = (entry.one_of(end, types, "the node types") for end in ("source", "target"))
-    return EdgeEntry(entry.file("file"), source, target, _table_config(entry, _EDGE_TABLE, shared))
+    path, config = entry.file("file"), _table_config(entry, _EDGE_TABLE, shared)
+    has_features = "edge_feature_columns" not in entry or config.edge_feature_columns is not None
+    return EdgeEntry(path, source, target, config, has_features)
 
 
 def _example_entry(
