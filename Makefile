@@ -7,6 +7,8 @@ HEADERS := $(wildcard csrc/*/*.h)
 KERNEL_TESTS := tests/training/test_cuda_graph.py tests/sampling/test_room.py tests/models/test_kernels.py \
 	tests/features/test_placement.py
 SANITIZERS := -pthread -fsanitize=address,undefined -fno-sanitize-recover=all
+# Two processes share the tests. A waiting OpenMP thread must not spin on the core that the other one needs.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 # Packages are installed without compiling, so each new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -30,10 +32,10 @@ demo: install
 	$(BIN)/fast-trainer train runs/demo-data --out runs/demo --overwrite --fanouts 10,5 --hidden 64 --epochs 3
 
 test: $(VENV)/.dev-installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 quick: $(VENV)/.dev-installed
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
