@@ -60,9 +60,12 @@ inline int lanes_of(Instructions chosen) { return 4 << static_cast<int>(chosen);
 
 FT_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
+// For the lines of whole rows. They stop in the second-level cache, which can wait for more lines at once.
+FT_INLINE void prefetch_bulk(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 FT_INLINE void prefetch_bytes(const void* address, long bytes) {
   const auto start = reinterpret_cast<unsigned long>(address);
-  for (unsigned long at = start & ~63UL; at < start + bytes; at += 64) prefetch(reinterpret_cast<const void*>(at));
+  for (unsigned long at = start & ~63UL; at < start + bytes; at += 64) prefetch_bulk(reinterpret_cast<const void*>(at));
 }
 
 }  // namespace ft

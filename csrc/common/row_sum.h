@@ -31,7 +31,7 @@ class RowSum {
       for (int i = 0; i < count_; ++i) sum += weights_[i] * rows_[i][at];
       out_[at] = sum;
     }
-    for (int i = 0; width_ > 0 && i < count_; ++i) prefetch(later_[i] + width_ - 1);
+    for (int i = 0; width_ > 0 && i < count_; ++i) prefetch_bulk(later_[i] + width_ - 1);
     count_ = 0;
     has_written_ = true;
   }
@@ -49,7 +49,7 @@ class RowSum {
         sums[v] = has_written_ ? L::load(out_ + at + v * kWidth) : typename L::Floats{};
       for (int i = 0; i < count_; ++i) {
 #pragma GCC unroll 4
-        for (int line = 0; line < kVectors * kWidth; line += 16) prefetch(later_[i] + at + line);
+        for (int line = 0; line < kVectors * kWidth; line += 16) prefetch_bulk(later_[i] + at + line);
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) sums[v] += weights_[i] * L::load(rows_[i] + at + v * kWidth);
       }

@@ -81,8 +81,8 @@ void gather_with(const Table& table, std::span<const int64_t> rows, std::byte* o
     for (int64_t i = 0; i < std::min(located, kRowsLocatedTogether); ++i, out += out_stride) {
       if (i + rows_ahead < located) {
         const std::byte* const later = from[i + rows_ahead];
-        for (int64_t at = 0; at < prefetched_bytes; at += kCacheLine) prefetch(later + at);
-        prefetch(later + prefetched_bytes - 1);
+        for (int64_t at = 0; at < prefetched_bytes; at += kCacheLine) prefetch_bulk(later + at);
+        prefetch_bulk(later + prefetched_bytes - 1);
       }
       write_row(from[i], out, bytes);
     }
