@@ -12,7 +12,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dis
 # Packages are installed without compiling, so each new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test quick lint sanitize gpu
+.PHONY: install demo test quick lint sanitize install-check gpu
 
 install: $(VENV)/.installed
 
@@ -42,6 +42,10 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The install in .venv has compiled the kernels for every GPU architecture, so one is enough here.
+install-check: $(VENV)/.dev-installed
+	NVCC_APPEND_FLAGS=-arch=sm_90 bash tests/install_check.sh $(BIN)/python
 
 # The second part runs whole GPU steps on the host, with only the kernels instrumented.
 sanitize: $(VENV)/.dev-installed
