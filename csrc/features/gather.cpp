@@ -12,7 +12,7 @@
 namespace ft {
 namespace {
 
-constexpr int64_t kCacheLine = 64;
+[[maybe_unused]] constexpr int64_t kCacheLine = 64;
 constexpr int64_t kBytesAhead = 2048;
 constexpr int64_t kRowsLocatedTogether = 256;
 [[maybe_unused]] constexpr size_t kLeastStreamed = size_t{8} << 20;
@@ -79,11 +79,7 @@ void gather_with(const Table& table, std::span<const int64_t> rows, std::byte* o
     const int64_t located = std::min<int64_t>(rows.size(), kRowsLocatedTogether + rows_ahead);
     for (int64_t i = 0; i < located; ++i) from[i] = table.row(rows[i]);
     for (int64_t i = 0; i < std::min(located, kRowsLocatedTogether); ++i, out += out_stride) {
-      if (i + rows_ahead < located) {
-        const std::byte* const later = from[i + rows_ahead];
-        for (int64_t at = 0; at < prefetched_bytes; at += kCacheLine) prefetch_bulk(later + at);
-        prefetch_bulk(later + prefetched_bytes - 1);
-      }
+      if (i + rows_ahead < located) prefetch_bytes(from[i + rows_ahead], prefetched_bytes);
       write_row(from[i], out, bytes);
     }
   }
